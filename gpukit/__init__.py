@@ -1,0 +1,75 @@
+"""See which device every tensor is on, and get device mistakes explained.
+
+Every public name is imported on first use, so that `import gpukit` does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from gpukit import datasets
+    from gpukit.diagnosis import explain
+    from gpukit.movement import load, save, to, transfers
+    from gpukit.notebook.panel import panel
+    from gpukit.placement import DeviceMismatchError, Placement, assert_same_device, device, where
+    from gpukit.report import Report
+    from gpukit.simulator import is_simulated, simulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceMismatchError",
+    "Placement",
+    "Report",
+    "assert_same_device",
+    "datasets",
+    "device",
+    "explain",
+    "is_simulated",
+    "load",
+    "panel",
+    "save",
+    "simulate",
+    "to",
+    "transfers",
+    "where",
+]
+
+_HOMES = {
+    "diagnosis": ("explain",),
+    "movement": ("load", "save", "to", "transfers"),
+    "notebook.panel": ("panel",),
+    "placement": ("DeviceMismatchError", "Placement", "assert_same_device", "device", "where"),
+    "report": ("Report",),
+    "simulator": ("is_simulated", "simulate"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module("gpukit.datasets")
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"gpukit.{home}"), name)
+            return value
+    raise AttributeError(f"module 'gpukit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Called by `%load_ext gpukit`."""
+    from gpukit.notebook import session
+
+    session.start(shell, explicit=True)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    """Called by `%unload_ext gpukit`."""
+    from gpukit.notebook import session
+
+    session.stop(shell)
