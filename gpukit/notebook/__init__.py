@@ -1,0 +1,1 @@
+"""The notebook side: the IPython extension, HTML, the ipywidgets panel and the comm to JupyterLab."""
