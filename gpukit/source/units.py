@@ -1,0 +1,139 @@
+"""One cell or file, with its tree and the indexes that make looking things up in it cheap."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from gpukit.report import Place
+from gpukit.source.magics import parse
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Position = tuple[int, int]
+
+
+def start(node: ast.AST) -> Position:
+    """The line and byte column where a node begins."""
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def end(node: ast.AST) -> Position:
+    """The line and byte column where a node ends."""
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
+def holds(outer: ast.AST, inner: ast.AST) -> bool:
+    """Whether one node lies within another of the same unit."""
+    return start(outer) <= start(inner) and end(inner) <= end(outer)
+
+
+def called_name(node: ast.AST | None) -> str:
+    """`zeros` for `torch.zeros(3)` and for `zeros(3)`; empty for anything but a call by name."""
+    if not isinstance(node, ast.Call):
+        return ""
+    return node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
+
+
+def keyword(call: ast.Call, name: str) -> ast.expr | None:
+    """The value of one keyword argument."""
+    return next((given.value for given in call.keywords if given.arg == name), None)
+
+
+@dataclass
+class Index:
+    """A tree's nodes, grouped in the ways they are searched for."""
+
+    parents: dict[ast.AST, ast.AST] = field(default_factory=dict)
+    names: dict[str, list[ast.Name]] = field(default_factory=lambda: defaultdict(list))
+    attributes: dict[str, list[ast.Attribute]] = field(default_factory=lambda: defaultdict(list))
+    calls: dict[str, list[ast.Call]] = field(default_factory=lambda: defaultdict(list))
+    definitions: dict[str, list[ast.AST]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass(eq=False)
+class Unit:
+    """A cell as it was typed for one run, or a file."""
+
+    text: str
+    cell_id: str | None = None
+    cell: int | None = None
+    file: str | None = None
+    # The line at which the run failed: what follows it never ran.
+    stopped: int | None = None
+    # The same cell's next run.
+    successor: "Unit | None" = None
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return parse(self.text)
+
+    @cached_property
+    def index(self) -> Index:
+        index = Index()
+        pending: list[ast.AST] = [self.tree]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, ast.Name):
+                index.names[node.id].append(node)
+                continue
+            if isinstance(node, ast.Attribute):
+                index.attributes[node.attr].append(node)
+            elif isinstance(node, ast.Call):
+                index.calls[called_name(node)].append(node)
+            elif isinstance(node, Function | ast.ClassDef):
+                index.definitions[getattr(node, "name", "<lambda>")].append(node)
+            for child in reversed(list(ast.iter_child_nodes(node))):
+                if child._fields or isinstance(child, ast.stmt):
+                    index.parents[child] = node
+                    pending.append(child)
+        return index
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        return self.index.parents.get(node)
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes around this one, innermost first."""
+        while (parent := self.parent(node)) is not None:
+            yield parent
+            node = parent
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        """The innermost statement that holds a node."""
+        return next(found for found in (node, *self.ancestors(node)) if isinstance(found, ast.stmt))
+
+    def function(self, node: ast.AST) -> Function | None:
+        """The function in whose body a node runs; defaults and decorators run outside it."""
+        for ancestor in self.ancestors(node):
+            if isinstance(ancestor, Function):
+                body = ancestor.body if isinstance(ancestor.body, list) else [ancestor.body]
+                if any(node is part for part in body):
+                    return ancestor
+            node = ancestor
+        return None
+
+    def column(self, position: Position) -> int:
+        """The character column of a position, whose own column counts UTF-8 bytes."""
+        line, offset = position
+        return len(self.lines[line - 1].encode(errors="replace")[:offset].decode(errors="ignore"))
+
+    def offset(self, position: Position) -> int:
+        """The index of a position in the text."""
+        return sum(len(line) + 1 for line in self.lines[: position[0] - 1]) + self.column(position)
+
+    def source(self, node: ast.AST) -> str:
+        """A node as it was typed."""
+        return self.text[self.offset(start(node)) : self.offset(end(node))]
+
+    def fields(self, line: int) -> dict[str, Any]:
+        """What every kind of place says about a line."""
+        source = self.lines[line - 1] if 0 < line <= len(self.lines) else ""
+        return {"cell_id": self.cell_id, "cell": self.cell, "file": self.file, "line": line, "source": source}
+
+    def place(self, node: ast.AST) -> Place:
+        return Place(**self.fields(start(node)[0]))
