@@ -40,22 +40,26 @@ class Found(NamedTuple):
 
 @dataclass
 class Walk:
-    """The result of `walk`. It holds the tensors themselves: do not keep it."""
+    """The result of `walk`. It holds the tensors themselves: do not keep it.
+
+    `outline`, when asked for, lists every object met, holders before their parts; one met again is `repeated`.
+    """
 
     found: list[Found] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    outline: list[Found] = field(default_factory=list)
 
 
-def walk(roots: Mapping[str, object], limits: Limits | None = None) -> Walk:
+def walk(roots: Mapping[str, object], limits: Limits | None = None, *, outline: bool = False) -> Walk:
     """Find each tensor once, in the order of `roots`, without running any of the objects' code."""
-    walker = _Walker(limits or Limits())
+    walker = _Walker(limits or Limits(), [] if outline else None)
     found: dict[str, list[Found]] = {name: [] for name in roots}
     for name in sorted(roots, key=lambda name: _claim(roots[name])):
         walker.found = found[name]
         walker.visit((name,), roots[name], "root", unregistered=False)
         if name in walker.cut_short:
             walker.leave_out((name,), f"was not looked at in full: a search stops at {walker.limits.objects:,} objects")
-    return Walk([item for items in found.values() for item in items], walker.left_out)
+    return Walk([item for items in found.values() for item in items], walker.left_out, walker.outline or [])
 
 
 def _claim(root: object) -> int:
@@ -68,8 +72,9 @@ def _claim(root: object) -> int:
 
 
 class _Walker:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, outline: list[Found] | None) -> None:
         self.limits = limits
+        self.outline = outline
         self.found: list[Found] = []
         self.left_out: list[str] = []
         # The objects are held so that no id is reused during the walk.
@@ -79,6 +84,8 @@ class _Walker:
         self.cut_short: set[str] = set()
 
     def visit(self, steps: tuple[str, ...], obj: object, role: Role, *, unregistered: bool) -> None:
+        if self.outline is not None:
+            self.outline.append(Found(steps, obj, role, unregistered, id(obj) in self.seen))
         if role == "delivery":
             self.found.append(Found(steps, obj, role))
             return

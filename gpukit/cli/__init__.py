@@ -1,0 +1,31 @@
+"""The command line. Each command is a module with `HELP`, `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import gpukit
+
+COMMANDS = ("lab", "tutorials", "check", "doctor")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="gpukit", description="Device tools and tutorials for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"gpukit {gpukit.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        command = import_module(f"gpukit.cli.{name}")
+        options = commands.add_parser(name, help=command.HELP, description=command.HELP)
+        command.add_arguments(options)
+        options.set_defaults(run=command.run)
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    args, unknown = parser.parse_known_args(arguments)
+    if hasattr(args, "passed_on"):  # the command hands the options that it does not know to another program
+        args.passed_on = unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        return int(args.run(args))
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,45 @@
+"""A report as HTML."""
+
+from gpukit.notebook.html import elements as el
+from gpukit.report import SHOWN_EDITS, Counterpart, Culprit, Edit, Report
+
+_SHOWN_CULPRITS = 4
+
+
+def report_html(report: Report) -> str:
+    colour = el.AMBER if report.severity == "warning" else el.RED
+    headline = "Warning: " * (report.severity == "warning") + el.prose(report.message)
+    sections = [el.element("strong", headline), _sides(report), _site(report, colour)]
+    sections.append("".join(el.element("div", el.prose(note)) for note in report.notes))
+    if report.fix:
+        edits = [_edit(edit) for edit in report.fix.edits[:SHOWN_EDITS]]
+        if (more := len(report.fix.edits) - SHOWN_EDITS) > 0:
+            edits.append(el.quiet(f"and {more} more"))
+        sections.append(f"<strong>Fix:</strong> {el.prose(report.fix.description)}{''.join(edits)}")
+    body = "".join(el.element("div", section, "margin:6px 0") for section in sections if section)
+    return el.frame(body, "report", f"border-left:4px solid rgb({colour});{el.tint(colour, 0.06)};padding:2px 12px")
+
+
+def _sides(report: Report) -> str:
+    sides: list[Culprit | Counterpart] = [*report.culprits[:_SHOWN_CULPRITS], *filter(None, [report.counterpart])]
+    return "&emsp;&ensp;".join(f"{el.code(side.name)} {el.badge(side.device)}" for side in sides if side.device)
+
+
+def _site(report: Report, colour: str) -> str:
+    if not report.site:
+        return ""
+    before, inside, after = map(el.text, report.site.split())
+    if inside:
+        inside = el.element(
+            "u", inside, f"font-weight:bold;text-decoration:underline wavy rgb({colour});text-underline-offset:3px"
+        )
+    line = el.block(before + inside + after, f"padding:3px 8px;{el.tint(el.GREY, 0.1)}") if report.site.source else ""
+    return el.quiet(report.site.heading) + line
+
+
+def _edit(edit: Edit) -> str:
+    lines = (
+        el.block(el.text(f"{sign} {line}"), f"padding:0 8px;{el.tint(el.RED if sign == '-' else el.GREEN, 0.14)}")
+        for sign, line in edit.diff()
+    )
+    return el.element("div", el.quiet(edit.label) + "".join(lines), "margin-top:4px")

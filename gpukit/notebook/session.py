@@ -1,0 +1,88 @@
+"""The IPython extension: what gpukit does around each cell of one shell."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+
+from gpukit import diagnosis
+from gpukit.notebook import magics, recorder
+from gpukit.notebook.annotations import Annotations, bundle
+from gpukit.notebook.guard import guarded
+from gpukit.report import Report
+
+KEPT_REPORTS = 20
+
+Listener = Callable[[ExecutionResult, list[Report]], None]
+
+_sessions: dict[int, "Session"] = {}
+
+
+class Session:
+    """`listeners` hear of each cell's result and its new reports; `closers` run when the session stops."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
+        self.reports: deque[Report] = deque(maxlen=KEPT_REPORTS)
+        self.listeners: list[Listener] = []
+        self.closers: list[Callable[[], None]] = []
+        self.annotations: Annotations | None = None
+
+    @property
+    def explicit(self) -> bool:
+        """Whether the user asked for gpukit. Otherwise a cell that succeeds gets no output from it."""
+        return self.annotations is not None
+
+    def after_cell(self, result: ExecutionResult | None) -> None:
+        if result is None:  # interrupted before it began
+            return
+        reports: list[Report] = []
+        with guarded("explain this cell"):
+            reports = self._diagnose(result)
+            self.reports.extend(reports)
+            for report in reports if self.explicit or not result.success else ():
+                self.shell.display_pub.publish(data=bundle(report), metadata={})
+        for listener in list(self.listeners):
+            with guarded("update its panel"):
+                listener(result, reports)
+
+    def _diagnose(self, result: ExecutionResult) -> list[Report]:
+        if "torch" not in sys.modules or result.error_before_exec:
+            return []
+        if result.error_in_exec is None:
+            return diagnosis.silent_mistakes(self.shell.user_ns)
+        report = diagnosis.explain(result.error_in_exec)
+        return [report] if report else []
+
+
+def current(shell: InteractiveShell) -> Session | None:
+    return _sessions.get(id(shell))
+
+
+def start(shell: InteractiveShell, *, explicit: bool) -> Session:
+    """Start watching a shell, or return the session that already does. `explicit` adds stored annotations."""
+    session = current(shell)
+    if session is None:
+        session = _sessions[id(shell)] = Session(shell)
+        recorder.attach(shell)
+        magics.attach(shell)
+        shell.events.register("post_run_cell", session.after_cell)
+    if explicit and not session.explicit:
+        session.annotations = Annotations(shell)
+    return session
+
+
+def stop(shell: InteractiveShell) -> None:
+    """Undo `start`."""
+    session = _sessions.pop(id(shell), None)
+    if session is None:
+        return
+    shell.events.unregister("post_run_cell", session.after_cell)
+    magics.detach(shell)
+    recorder.detach(shell)
+    if session.annotations:
+        session.annotations.remove()
+    for close in session.closers:
+        with guarded("close its panel"):
+            close()
