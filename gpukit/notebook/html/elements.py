@@ -74,7 +74,8 @@ def flag(words: str) -> str:
 
 
 def fold(summary: str, content: str, *, opened: bool) -> str:
-    return f'<details{" open" * opened}><summary style="cursor:pointer;display:list-item">{summary}</summary>{content}</details>'
+    heading = element("summary", summary, "cursor:pointer;display:list-item")
+    return f"<details{' open' * opened}>{heading}{content}</details>"
 
 
 def spaced(*pieces: str) -> str:
