@@ -1,0 +1,90 @@
+"""Count the memory that only autograd holds: tensors saved inside operators, and gradients.
+
+This walks the graph, so it starts only once a memory size is set or a counter is read.
+"""
+
+import functools
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+
+from gpukit.simulator.machine import Gpu, machine
+from gpukit.simulator.tags import UNSEEN, gpu_of, storage_of, tag_storage, tensors_in
+
+
+@functools.cache
+def _saved_slots(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def _claim(tensor: object, gpu: Gpu) -> None:
+    __tracebackhide__ = True
+    if isinstance(tensor, Tensor) and (storage := storage_of(tensor)) is not None and storage._gpukit is UNSEEN:
+        tag_storage(storage, gpu)
+
+
+def _saved_by(node: Any) -> Iterator[Tensor]:
+    for slot in _saved_slots(type(node)):
+        try:
+            saved = getattr(node, slot)
+            for each in saved if isinstance(saved, tuple) else (saved,):
+                if each.unpack_hook is None and isinstance(each.data, Tensor):
+                    yield each.data
+        except (RuntimeError, AttributeError):  # freed by a backward pass
+            continue
+
+
+def count_saved(result: Any, gpu: Gpu, on_host: Iterable[Any] = ()) -> None:
+    """Count what the nodes behind a new result have saved, except the storages `on_host`."""
+    __tracebackhide__ = True
+    spared = {id(storage) for storage in on_host}
+    with DisableTorchFunction():
+        nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(result)]
+        while nodes:
+            node = nodes.pop()
+            if node is None or "gpukit.counted" in node.metadata:
+                continue
+            node.metadata["gpukit.counted"] = True
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                continue
+            for tensor in _saved_by(node):
+                if id(storage_of(tensor)) not in spared:
+                    _claim(tensor, gpu)
+            nodes += [parent for parent, _ in node.next_functions]
+
+
+def leaves_of(outputs: Iterable[Any]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from these outputs fills."""
+    with DisableTorchFunction():
+        nodes: list[Any] = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+    seen, leaves = set(), []
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+            if type(node).__name__ == "AccumulateGrad":
+                leaves.append(node.variable)
+    return leaves
+
+
+def count_gradients(leaves: Iterable[Tensor]) -> None:
+    __tracebackhide__ = True
+    with DisableTorchFunction():
+        for leaf in leaves:
+            if gpu := gpu_of(leaf):
+                _claim(leaf.grad, gpu)
+
+
+def start_counting() -> None:
+    """From now on count everything, beginning with the gradients that already exist."""
+    if not machine.counting:
+        machine.counting = machine.careful = True
+        if any(gpu.settle() for gpu in machine.gpus):
+            with DisableTorchFunction():
+                tensors = [item for item in gc.get_objects() if issubclass(type(item), Tensor)]
+                count_gradients(tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad)

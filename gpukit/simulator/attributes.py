@@ -1,0 +1,86 @@
+"""What a tensor on the simulated GPU says about itself, and what it refuses to hand to the host."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpukit.simulator import mode
+from gpukit.simulator.calls import Args, Kwargs
+from gpukit.simulator.tags import gpu_of
+
+
+def device(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    gpu = gpu_of(args[0])
+    return gpu.device if gpu else func(*args)
+
+
+def is_cuda(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    return gpu_of(args[0]) is not None
+
+
+def is_cpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return gpu_of(args[0]) is None and func(*args)
+
+
+def get_device(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    gpu = gpu_of(args[0] if args else kwargs["input"])
+    return gpu.index if gpu else func(*args, **kwargs)
+
+
+def is_shared(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return gpu_of(args[0]) is not None or func(*args)
+
+
+def text(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """PyTorch's own printer adds `device='cuda:0'` once it can see the device."""
+    if not gpu_of(args[0]):
+        return func(*args, **kwargs)
+    with mode.reentered():
+        return torch._tensor_str._str(args[0], **kwargs)
+
+
+def format_(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    tensor, spec = args
+    if gpu_of(tensor) and not (tensor.dim() == 0 and type(tensor) is Tensor):
+        with mode.reentered():
+            return object.__format__(tensor, spec)
+    return func(*args)
+
+
+def numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    if gpu := gpu_of(args[0]):
+        if kwargs.get("force"):
+            return func(*args, **kwargs).copy()
+        raise TypeError(
+            f"can't convert {gpu} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    return func(*args, **kwargs)
+
+
+def dlpack_device(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    gpu = gpu_of(args[0])
+    return (torch.utils.dlpack.DLDeviceType.kDLCUDA, gpu.index) if gpu else func(*args)
+
+
+def dlpack(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    if gpu_of(args[0]):
+        raise RuntimeError("Unsupported device in DLTensor: a simulated GPU has no memory to share. Use .cpu() first.")
+    return func(*args, **kwargs)
+
+
+def cpu_only(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`apply_`, `map_` and `map2_` call Python for each element."""
+    __tracebackhide__ = True
+    if any(isinstance(arg, Tensor) and gpu_of(arg) for arg in args):
+        raise TypeError(f"{func.__name__} is only implemented on CPU tensors")
+    return func(*args, **kwargs)
+
+
+def record_stream(func: Any, args: Args, kwargs: Kwargs) -> None:
+    __tracebackhide__ = True
+    if not gpu_of(args[0]):
+        raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend.")

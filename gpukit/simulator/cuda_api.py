@@ -1,0 +1,137 @@
+"""`torch.cuda` and `torch.accelerator`.
+
+The patches go in where those modules call C++, so PyTorch's own argument checks and lazy start-up run, and
+names imported from them before the simulation began work too.
+"""
+
+import types
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from gpukit.simulator import memory, mode
+from gpukit.simulator.machine import machine
+from gpukit.simulator.patches import Patches
+
+NAME = "Simulated GPU (gpukit)"
+
+
+@dataclass(frozen=True, repr=False)
+class DeviceProperties:
+    total_memory: int
+    uuid: uuid.UUID
+    name: str = NAME
+    gcnArchName: str = NAME
+    major: int = 8
+    minor: int = 6
+    multi_processor_count: int = 1
+    max_threads_per_block: int = 1024
+    max_threads_per_multi_processor: int = 1536
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 49152
+    shared_memory_per_block_optin: int = 101376
+    shared_memory_per_multiprocessor: int = 102400
+    warp_size: int = 32
+    L2_cache_size: int = 4 * 2**20
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+
+    def __repr__(self) -> str:
+        return (
+            f"_CudaDeviceProperties(name='{self.name}', major={self.major}, minor={self.minor}, "
+            f"total_memory={self.total_memory // 2**20}MB, multi_processor_count={self.multi_processor_count})"
+        )
+
+
+def _count() -> int:
+    mode.attach()  # a thread that was running before the simulation joins it by asking for CUDA
+    return len(machine.gpus)
+
+
+def _set_device(index: int) -> None:
+    __tracebackhide__ = True
+    if index >= 0:
+        machine.thread.current = machine.at(index).index
+
+
+def _exchange_device(index: int) -> int:
+    __tracebackhide__ = True
+    before = machine.thread.current if index >= 0 else -1
+    _set_device(index)
+    return before
+
+
+def _nothing(*args: Any) -> None:
+    """There is nothing to wait for, collect or configure."""
+
+
+def _unmeasured(*args: Any, **kwargs: Any) -> Any:
+    raise RuntimeError("A simulated GPU has no utilization, temperature, power or clock to measure.")
+
+
+def _forget_default_device() -> None:
+    """A default device of "cuda" would outlive the only CUDA there is."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    if context is not None and context.device.type == "cuda":
+        torch.set_default_device(None)
+
+
+def refresh() -> None:
+    """Tell `torch.cuda` of a change in the number of GPUs."""
+    torch.cuda._cached_device_count = None
+    torch.cuda.default_generators = tuple(gpu.generator for gpu in machine.gpus)  # type: ignore[assignment]
+
+
+def install(patches: Patches) -> None:
+    cuda = torch.device("cuda")
+    debug_mode = [0]
+    in_c = {
+        "_cuda_getDeviceCount": _count,
+        "_cuda_init": mode.attach,
+        "_cuda_getArchFlags": _nothing,
+        "_cuda_getDevice": lambda: machine.thread.current,
+        "_cuda_setDevice": _set_device,
+        "_cuda_synchronize": _nothing,
+        "_cuda_ipc_collect": _nothing,
+        "_cuda_sleep": _nothing,
+        "_cuda_canDeviceAccessPeer": lambda device, peer: False,
+        "_cuda_get_sync_debug_mode": lambda: debug_mode[0],
+        "_cuda_set_sync_debug_mode": lambda level: debug_mode.insert(0, level),
+        "_accelerator_getAccelerator": lambda: cuda,
+        "_accelerator_getDeviceIndex": lambda: machine.at(None).index,
+        "_accelerator_setDeviceIndex": _set_device,
+        "_accelerator_exchangeDevice": _exchange_device,
+        "_accelerator_maybeExchangeDevice": _exchange_device,
+        "_accelerator_synchronizeDevice": lambda index: _nothing(machine.at(index)),
+    }
+    in_python = {
+        "_initialized": False,
+        "_queued_calls": [],
+        "_cached_device_count": None,
+        "_cudart": types.SimpleNamespace(cudaMemGetInfo=memory.free_and_total),
+        "_is_in_bad_fork": lambda: machine.forked,
+        "_device_count_nvml": _count,
+        "_device_count_amdsmi": _count,
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": _exchange_device,
+        "_get_device_properties": lambda index: DeviceProperties(machine.at(index).capacity, uuid.UUID(int=index)),
+        "_get_pynvml_handler": _unmeasured,
+    }
+    for owner, replacements in ((torch._C, in_c), (torch.cuda, in_python)):
+        for name, replacement in replacements.items():
+            patches.set(owner, name, replacement)
+    patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
+    patches.wrap(torch.backends.cuda, "is_built", lambda _: True)
+    patches.wrap(torch.backends.cudnn, "is_acceptable", lambda _, tensor: False)  # or RNNs would call cuDNN
+    patches.on_undo(_forget_default_device)
+    patches.wrap(DeviceContext, "__enter__", mode.beneath_default_device)
+    patches.wrap(DeviceContext, "__exit__", mode.beneath_default_device)
+    forget_device_module = getattr(torch.get_device_module, "cache_clear", _nothing)
+    forget_device_module()
+    patches.on_undo(forget_device_module)

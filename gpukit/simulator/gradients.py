@@ -1,0 +1,211 @@
+"""Autograd runs in C++, where nothing is tagged. Gradients get their device as they come out to Python."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+
+from gpukit.simulator import activations, mode
+from gpukit.simulator.calls import Args, Kwargs
+from gpukit.simulator.machine import Gpu, machine
+from gpukit.simulator.patches import Patches
+from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, name_of, storage_of, tag_storage, type_name
+
+
+def claim(gradient: Any, gpu: Gpu | None) -> bool:
+    """Say where a gradient that nobody has seen yet is. False if it is known to be elsewhere."""
+    __tracebackhide__ = True
+    storage = storage_of(gradient) if isinstance(gradient, Tensor) and machine.gpus else None
+    if storage is None:
+        return True
+    if storage._gpukit is not UNSEEN:
+        return storage._gpukit.gpu is gpu
+    if gpu:
+        tag_storage(storage, gpu)
+    else:
+        storage._gpukit = HOST
+    return True
+
+
+def placed(gradient: Any, gpu: Gpu | None) -> Any:
+    """The gradient on this device; a copy if autograd passed along one storage for two devices."""
+    if not claim(gradient, gpu):
+        with DisableTorchFunction():
+            gradient = gradient.clone()
+        claim(gradient, gpu)
+    return gradient
+
+
+def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    gradient = func(*args)
+    if gradient is not None and (gpu := gpu_of(args[0])):
+        claim(gradient, gpu)
+    return gradient
+
+
+def set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    tensor, gradient = args
+    if isinstance(gradient, Tensor) and (given := gpu_of(gradient)) is not (own := gpu_of(tensor)):
+        if given and own:
+            raise RuntimeError(
+                f"attempting to assign a gradient located on device with index '{given.index}' to a tensor located on "
+                f"device with index '{own.index}'. Please ensure that the gradient and the tensor are on the same device"
+            )
+        raise RuntimeError(
+            f"attempting to assign a gradient with device type '{name_of(given).type}' to a tensor with device type "
+            f"'{name_of(own).type}'. Please ensure that the gradient and the tensor are on the same device"
+        )
+    return func(*args)
+
+
+def set_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A gradient stays where it was when its tensor's data moves."""
+    __tracebackhide__ = True
+    with DisableTorchFunction():
+        if args[0].is_leaf:
+            claim(args[0].grad, gpu_of(args[0]))
+    return func(*args)
+
+
+def get_grad_fn(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Whoever holds a node may hook it, so tag what passes through it first."""
+    node = func(*args)
+    if node is not None and (gpu := gpu_of(args[0])) and "gpukit.watched" not in node.metadata:
+        node.metadata["gpukit.watched"] = True
+        if not isinstance(node, BackwardCFunction):
+            node.register_prehook(functools.partial(_claim_all, gpu))
+            node.register_hook(functools.partial(_claim_all, gpu))
+    return node
+
+
+def _claim_all(gpu: Gpu, gradients: Args, *_: Any) -> None:
+    with DisableTorchFunction():
+        for gradient in gradients:
+            if gradient is not None and gradient.dim():  # a 0-dim one may be on its way to a CPU scalar
+                claim(gradient, gpu)
+
+
+def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    tensor, hook = args
+    home, leaf = gpu_of(tensor), weakref.ref(tensor) if tensor.is_leaf else None
+
+    @functools.wraps(hook)
+    def on_device(gradient: Any) -> Any:
+        __tracebackhide__ = True
+        owner = leaf and leaf()  # a parameter may have moved since
+        gpu = (home and home.block.gpu) if owner is None else gpu_of(owner)
+        gradient = placed(gradient, gpu)
+        result = hook(gradient)
+        if isinstance(result, Tensor) and gradient is not None and bool(gpu_of(result)) != bool(gpu_of(gradient)):
+            raise RuntimeError(
+                f"hook '{getattr(hook, '__name__', '<unknown>')}' has changed the type of value "
+                f"(was {type_name(gradient)} got {type_name(result)})"
+            )
+        return result
+
+    return func(tensor, on_device)
+
+
+def _as_tuple(value: Any) -> Args:
+    if isinstance(value, dict):
+        return tuple(value.values())
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _check_gradient(gradient: Any, gpu: Gpu | None, position: int, prefix: str = "") -> None:
+    """The engine moves a 0-dim gradient, and rejects any other on the wrong device."""
+    __tracebackhide__ = True
+    if isinstance(gradient, Tensor) and gradient.dim() and (found := gpu_of(gradient)) is not gpu:
+        raise RuntimeError(
+            f"{prefix}invalid gradient at index {position} - expected device {name_of(gpu)} but got {name_of(found)}"
+        )
+
+
+def _seeds(outputs: Any, gradients: Any) -> Any:
+    """Check the gradients that a backward pass starts from. The copies keep the user's own from being tagged."""
+    __tracebackhide__ = True
+    if gradients is None or len(_as_tuple(outputs)) != len(_as_tuple(gradients)):
+        return gradients
+    seeds = []
+    for position, (output, gradient) in enumerate(zip(_as_tuple(outputs), _as_tuple(gradients), strict=True)):
+        if isinstance(output, Tensor) and isinstance(gradient, Tensor):
+            _check_gradient(gradient, gpu_of(output), position)
+            if gpu_of(gradient) is not gpu_of(output):
+                gradient = gradient.clone()
+        seeds.append(gradient)
+    return seeds[0] if isinstance(gradients, Tensor) else tuple(seeds)
+
+
+def backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    key = "gradient" if "gradient" in kwargs else "grad_tensors"
+    if kwargs.get(key) is not None:
+        kwargs = {**kwargs, key: _seeds(args[0], kwargs[key])}
+    leaves = activations.leaves_of(_as_tuple(args[0])) if machine.counting else []
+    func(*args, **kwargs)
+    activations.count_gradients(leaves)
+
+
+def grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    outputs, inputs = args[:2]
+    if kwargs.get("grad_outputs") is not None:
+        kwargs = {**kwargs, "grad_outputs": _seeds(outputs, kwargs["grad_outputs"])}
+    results = func(*args, **kwargs)
+    fallback = next((gpu_of(output) for output in _as_tuple(outputs) if isinstance(output, Tensor)), None)
+    places = [gpu_of(each) if isinstance(each, Tensor) else fallback for each in _as_tuple(inputs)]
+    moved = tuple(map(placed, _as_tuple(results), places))
+    return dict(zip(results, moved, strict=True)) if isinstance(results, dict) else moved
+
+
+def _run_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with mode.reentered():
+        return original(*args, **kwargs)
+
+
+def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Remember where a custom Function's inputs and outputs were: its gradients belong there."""
+    __tracebackhide__ = True
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    visible, outputs = mode.is_active(), result if isinstance(result, tuple) else (result,)
+    with DisableTorchFunction():
+        for output in outputs:
+            node = output.grad_fn if isinstance(output, Tensor) else None
+            if isinstance(node, BackwardCFunction) and node._forward_cls is cls and visible:  # type: ignore[attr-defined]
+                places = [[gpu_of(x) if isinstance(x, Tensor) else None for x in side] for side in (args, outputs)]
+                vars(node).setdefault("_gpukit", places)
+                break
+    return result
+
+
+def _run_function_backward(original: Callable[..., Any], node: Any, *gradients: Any) -> Any:
+    __tracebackhide__ = True
+    if "_gpukit" not in vars(node):  # its forward did not see the simulated devices either
+        with DisableTorchFunction():
+            return original(node, *gradients)
+    inputs, outputs = ([gpu and gpu.block.gpu for gpu in side] for side in node._gpukit)
+    if len(gradients) == len(outputs):
+        gradients = tuple(map(placed, gradients, outputs))
+    results = original(node, *gradients)
+    prefix = f"Function {type(node).__name__} returned an "
+    position = 0
+    for result, gpu, needed in zip(_as_tuple(results), inputs, node.needs_input_grad, strict=False):
+        if needed and isinstance(result, Tensor) and storage_of(result) is not None:
+            _check_gradient(result, gpu, position, prefix)
+        position += isinstance(result, Tensor) or needed
+    return results
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)
+    patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
+    patches.wrap(BackwardCFunction, "apply", _run_function_backward)

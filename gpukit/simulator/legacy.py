@@ -1,0 +1,63 @@
+"""`torch.cuda.FloatTensor`, `torch.FloatTensor` and the default tensor type."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpukit.simulator.machine import as_device
+from gpukit.simulator.patches import Patches
+from gpukit.simulator.standins import stand_in
+from gpukit.simulator.tags import type_name
+
+_KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+
+
+def _construct(on_host: Any, expected: str, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    device = as_device(expected if device is None else device)
+    if device.type != expected:
+        raise RuntimeError(
+            f"legacy constructor expects device type: {expected} but device type: {device.type} was passed"
+        )
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        found = args[0].device
+        if found.type != expected and "cuda" in (found.type, expected):
+            raise TypeError(f"expected {_options(on_host.dtype, device)} (got {_options(args[0].dtype, found)})")
+        return on_host(*args)
+    made = on_host(*args, **kwargs)
+    return made.to(device) if expected == "cuda" else made
+
+
+def _options(dtype: torch.dtype, device: torch.device) -> str:
+    name = {torch.float32: "float", torch.float64: "double", torch.int64: "long int", torch.int32: "int"}
+    return (
+        f"TensorOptions(dtype={name.get(dtype, dtype)}, device={device}, layout=Strided, requires_grad=false (default))"
+    )
+
+
+def _has_type(name: str, value: object) -> bool:
+    return isinstance(value, Tensor) and type_name(value) == name
+
+
+def _set_default_type(original: Any, kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    last = name.rpartition(".")[2]
+    if not name.startswith("torch.") or last.removesuffix("Tensor") not in _KINDS:
+        original(kind)
+        return
+    original(getattr(torch, last).__wrapped__)
+    torch.set_default_device("cuda" if name.startswith("torch.cuda.") else None)
+
+
+def install(patches: Patches) -> None:
+    for name in (f"{kind}Tensor" for kind in _KINDS):
+        on_host = getattr(torch, name)
+        for module, device in ((torch, "cpu"), (torch.cuda, "cuda")):
+            real = getattr(module, name)
+            accepts = functools.partial(_has_type, f"{module.__name__}.{name}")
+            replacement = stand_in(real, functools.partial(_construct, on_host, device), accepts)
+            replacement.__wrapped__ = real  # type: ignore[attr-defined]
+            patches.set(module, name, replacement)
+    patches.wrap(torch, "set_default_tensor_type", _set_default_type)

@@ -1,0 +1,181 @@
+"""The simulated machine: its GPUs, their memory, and which one each thread is using."""
+
+import functools
+import threading
+import types
+from typing import Any, ClassVar
+
+import torch
+
+from gpukit.simulator.settings import DEFAULT_MEMORY, Settings, format_bytes
+
+CPU = torch.device("cpu")
+_SETTLE_EVERY = 8 * 2**20
+_DEVICE = torch.device
+
+
+class Block(int):
+    """The tag on a storage: which GPU holds it, and, as its value, the bytes that it takes there."""
+
+    __slots__ = ()
+    gpu: ClassVar["Gpu | None"] = None
+
+
+class CudaGenerator(torch._C.Generator):
+    """A CPU generator that stands for one on a GPU."""
+
+    _device: torch.device
+
+    @classmethod
+    def on(cls, device: torch.device) -> "CudaGenerator":
+        generator = cls()
+        generator._device = device
+        return generator
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device if machine.gpus else CPU
+
+    def set_state(self, state: torch.Tensor) -> "CudaGenerator":
+        if isinstance(state, torch.Tensor) and state.is_cuda:
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        if isinstance(state, torch.Tensor) and state.numel() == 16:  # saved on a real GPU: a seed and an offset
+            self.manual_seed(sum(state.view(torch.int64).tolist()) % 2**63)
+        else:
+            super().set_state(state)
+        return self
+
+    def clone_state(self) -> "CudaGenerator":
+        return _restore_generator(self._device, self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_generator, (self._device, self.get_state())
+
+
+def _restore_generator(device: torch.device, state: torch.Tensor) -> CudaGenerator:
+    return CudaGenerator.on(device).set_state(state)
+
+
+class Gpu:
+    """One card. `used` runs ahead of the truth until `settle` subtracts what has been freed."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        with torch._C.DisableTorchFunction():
+            self.device = _DEVICE("cuda", index)
+        self.generator = CudaGenerator.on(self.device)
+        self.capacity = DEFAULT_MEMORY
+        self.fraction = 1.0
+        self.used = self.peak = self.cached = self.mark = self.failures = 0
+        self._freed: list[int] = []
+        self._lock = threading.RLock()
+        # The finalizer is built from C callables alone: a Python one, being the first Python code to run
+        # after a long operation, would swallow the user's KeyboardInterrupt.
+        release = property(functools.partial(types.MethodType, self._freed.append))
+        self.block: type[Block] = type("Block", (Block,), {"__slots__": (), "gpu": self, "__del__": release})
+
+    def __repr__(self) -> str:
+        return f"cuda:{self.index}"
+
+    def allocate(self, nbytes: int) -> Block:
+        size = (nbytes + 511) & -512  # CUDA's allocator deals in 512-byte units
+        if self.used + size > self.mark or not size:
+            self.check_room(size)
+            total = self.used + size
+            self.peak, self.cached = max(self.peak, total), max(self.cached, total)
+            self.mark = min(self.peak, self.cached, self.limit, total + _SETTLE_EVERY)
+        self.used += size
+        return self.block(size)
+
+    @property
+    def limit(self) -> int:
+        return int(self.capacity * self.fraction)
+
+    def settle(self) -> int:
+        """The bytes in use."""
+        with self._lock:
+            count = len(self._freed)
+            freed = sum(self._freed[:count])
+            del self._freed[:count]
+            self.used -= freed
+        return self.used
+
+    def check_room(self, size: int) -> None:
+        __tracebackhide__ = True
+        if self.settle() + size > self.limit and size:
+            self.failures += 1
+            raise self.out_of_memory(size)
+
+    def out_of_memory(self, size: int) -> Exception:
+        allowed = f"{format_bytes(self.limit)} allowed; " if self.fraction < 1 else ""
+        return torch.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {format_bytes(size)}. GPU {self.index} has a total capacity of "
+            f"{format_bytes(self.capacity)} of which {format_bytes(max(0, self.capacity - self.used))} is free. "
+            f"{allowed}Of the allocated memory {format_bytes(self.used)} is allocated by PyTorch, and 0 bytes is "
+            "reserved by PyTorch but unallocated."
+        )
+
+    def unplug(self) -> None:
+        """Make every tensor on this card a CPU tensor."""
+        self.block.gpu = None
+
+
+class _Thread(threading.local):
+    current = 0
+
+
+class Machine:
+    def __init__(self) -> None:
+        self.gpus: list[Gpu] = []
+        self.thread = _Thread()
+        self.limited = False  # a memory size was given
+        self.counting = False  # memory that only autograd holds is being counted too
+        self.forked = False  # this process was forked after its parent used CUDA
+        self.careful = False  # either of the last two: no operation may take the short path
+
+    def configure(self, settings: Settings | None) -> None:
+        count = settings.gpus if settings else 0
+        for gpu in self.gpus[count:]:
+            gpu.unplug()
+        if count < len(self.gpus):
+            self.thread = _Thread()
+        self.gpus[:] = [*self.gpus[:count], *map(Gpu, range(len(self.gpus), count))]
+        memory = settings.memory if settings else None
+        for gpu in self.gpus:
+            gpu.capacity, gpu.mark = memory or DEFAULT_MEMORY, 0
+        self.limited = memory is not None
+        if not settings:
+            self.counting = self.forked = self.careful = False
+
+    def at(self, index: int | None) -> Gpu:
+        """The GPU with this ordinal, or the current one; CUDA starts here, as it does on first use."""
+        __tracebackhide__ = True
+        if self.forked or not torch.cuda._initialized:
+            torch.cuda._lazy_init()
+        if index is None:
+            index = self.thread.current
+        if not 0 <= index < len(self.gpus):
+            raise cuda_error(
+                "invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?", code=101
+            )
+        return self.gpus[index]
+
+
+def cuda_error(text: str, code: int) -> Exception:
+    error = torch.AcceleratorError(
+        f"CUDA error: {text}\nCUDA kernel errors might be asynchronously reported at some other API call, so the "
+        "stacktrace below might be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+    )
+    error.error_code = code  # type: ignore[attr-defined]
+    return error
+
+
+def as_device(name: Any) -> torch.device:
+    """Any of the ways to name a device, as a `torch.device`. A bare number means a GPU."""
+    __tracebackhide__ = True
+    if type(name) is _DEVICE:
+        return name
+    return _DEVICE("cuda", name) if hasattr(name, "__index__") and not isinstance(name, bool) else _DEVICE(name)
+
+
+machine = Machine()

@@ -1,0 +1,96 @@
+"""The memory counters of `torch.cuda` and `torch.accelerator`."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from gpukit.simulator import activations
+from gpukit.simulator.machine import Gpu, machine
+from gpukit.simulator.patches import Patches
+
+_SEGMENT = 2 * 2**20  # CUDA's allocator reserves memory in multiples of this
+_UNTRACKED = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
+_reserved_peaks: defaultdict[Gpu, int] = defaultdict(int)
+
+
+def _counted(index: int | None) -> Gpu:
+    gpu = machine.at(index)
+    activations.start_counting()
+    gpu.settle()
+    return gpu
+
+
+def _reserved(gpu: Gpu) -> int:
+    """Freed memory stays reserved until `empty_cache()`."""
+    reserved = max(gpu.used, min(gpu.capacity, -(-gpu.cached // _SEGMENT) * _SEGMENT))
+    _reserved_peaks[gpu] = max(_reserved_peaks[gpu], reserved)
+    return reserved
+
+
+def free_and_total(index: int | None) -> tuple[int, int]:
+    gpu = _counted(index)
+    return max(0, gpu.capacity - _reserved(gpu)), gpu.capacity
+
+
+def _stats(index: int) -> dict[str, Any]:
+    def counter(current: int = 0, peak: int = 0) -> dict[str, int]:
+        return {"current": current, "peak": peak, "allocated": peak, "freed": peak - current}
+
+    def pools(current: int = 0, peak: int = 0) -> dict[str, dict[str, int]]:
+        return {"all": counter(current, peak), "large_pool": counter(current, peak), "small_pool": counter()}
+
+    gpu = _counted(index)
+    return {
+        **{name: pools(gpu.used, gpu.peak) for name in ("allocated_bytes", "active_bytes", "requested_bytes")},
+        "reserved_bytes": pools(_reserved(gpu), _reserved_peaks[gpu]),
+        **{name: pools() for name in _UNTRACKED},
+        "oversize_allocations": counter(),
+        "oversize_segments": counter(),
+        "num_ooms": gpu.failures,
+        "num_alloc_retries": 0,
+        "max_split_size": -1,
+    }
+
+
+def _reset_peaks(index: int) -> None:
+    gpu = _counted(index)
+    gpu.peak, gpu.mark, _reserved_peaks[gpu] = gpu.used, 0, 0
+
+
+def _reset_totals(index: int) -> None:
+    _counted(index).failures = 0
+
+
+def _empty_cache() -> None:
+    for gpu in machine.gpus:
+        _reserved(gpu)
+        gpu.cached, gpu.mark = gpu.settle(), 0
+
+
+def _set_fraction(fraction: float, index: int) -> None:
+    gpu = _counted(index)
+    gpu.fraction, gpu.mark = fraction, 0
+
+
+def install(patches: Patches) -> None:
+    replacements = {
+        "_cuda_memoryStats": _stats,
+        "_cuda_resetPeakMemoryStats": _reset_peaks,
+        "_cuda_resetAccumulatedMemoryStats": _reset_totals,
+        "_cuda_emptyCache": _empty_cache,
+        "_cuda_setMemoryFraction": _set_fraction,
+        "_cuda_getMemoryFraction": lambda index: machine.at(index).fraction,
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cuda_clearCublasWorkspaces": lambda: None,
+        "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
+        "_accelerator_getDeviceStats": _stats,
+        "_accelerator_getMemoryInfo": free_and_total,
+        "_accelerator_resetPeakStats": _reset_peaks,
+        "_accelerator_resetAccumulatedStats": _reset_totals,
+        "_accelerator_emptyCache": _empty_cache,
+        "_accelerator_emptyHostCache": lambda: None,
+    }
+    for name, replacement in replacements.items():
+        patches.set(torch._C, name, replacement)
+    patches.on_undo(_reserved_peaks.clear)

@@ -1,0 +1,177 @@
+"""The one TorchFunctionMode, through which every call passes, and its place on each thread's stack."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _is_any_autocast_enabled,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from gpukit.simulator import calls
+from gpukit.simulator.machine import machine
+from gpukit.simulator.tags import tag
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+# Routes that need no handler.
+UNTOUCHED = 0  # the answer does not depend on the device
+USUAL = 1  # with all operands on one device: run it, and tag the result
+USUAL_FOR_FLOATS = 2  # the same, unless CUDA may refuse the dtype
+
+_PLAIN = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.Size, torch.memory_format})
+_SPECIAL_KEYWORDS = frozenset({"device", "generator", "pin_memory"})
+_NO_TENSOR: Any = object()
+_UNUSUAL: Any = object()
+
+
+class _Routes(dict[Any, Handler | int]):
+    choose: Callable[[Any], Handler | int] | None = None
+
+    def __missing__(self, func: Any) -> Handler | int:
+        if self.choose is None:  # off, on a thread that could not be reached to remove the mode
+            return UNTOUCHED
+        route = self[func] = self.choose(func)
+        return route
+
+
+routes = _Routes()
+
+
+def _shared_gpu(values: Any, gpu: Any) -> Any:
+    """The GPU (None for the CPU) that all these operands are on, or _UNUSUAL."""
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is Parameter:
+            here = value.untyped_storage()._gpukit.gpu
+            if here is not gpu:
+                if gpu is not _NO_TENSOR:
+                    return _UNUSUAL
+                gpu = here
+        elif kind is tuple or kind is list:
+            gpu = _shared_gpu(value, gpu)
+        elif kind not in _PLAIN:
+            return _UNUSUAL
+    return gpu
+
+
+class SimulatedGpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # This runs for every operation and attribute, so its common case is written out without calls.
+        __tracebackhide__ = True
+        route = routes[func]
+        if route is not USUAL:
+            if route is UNTOUCHED:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if route is not USUAL_FOR_FLOATS:
+                return route(func, args, kwargs or {})  # type: ignore[operator]
+            if not (args and type(args[0]) is Tensor and args[0].dtype is torch.float32):
+                return calls.run(func, args, kwargs or {})
+
+        gpu = _NO_TENSOR
+        try:
+            for value in args:
+                kind = type(value)
+                if kind is Tensor or kind is Parameter:
+                    here = value.untyped_storage()._gpukit.gpu
+                    if here is not gpu:
+                        gpu = here if gpu is _NO_TENSOR else _UNUSUAL
+                elif kind not in _PLAIN:
+                    gpu = _shared_gpu(value, gpu) if kind is tuple or kind is list else _UNUSUAL
+            if kwargs:
+                gpu = _shared_gpu(kwargs.values(), gpu) if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else _UNUSUAL
+        except (RuntimeError, AttributeError):  # a sparse or torch.func tensor has no storage to ask
+            gpu = _UNUSUAL
+        if gpu is None or gpu is _NO_TENSOR:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if gpu is _UNUSUAL or machine.careful or _is_any_autocast_enabled():
+            return calls.run(func, args, kwargs or {})
+
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except RuntimeError as error:
+            if not calls.differs_on_cuda(error):
+                raise
+        else:
+            if type(result) is Tensor and not (kwargs and "out" in kwargs):
+                try:
+                    storage = result.untyped_storage()
+                except RuntimeError:
+                    return tag(result, gpu)
+                if storage._gpukit.gpu is None:
+                    size = (storage.nbytes() + 511) & -512
+                    used = gpu.used + size
+                    if size and used <= gpu.mark:
+                        gpu.used = used
+                        storage._gpukit = gpu.block(size)
+                    else:
+                        storage._gpukit = gpu.allocate(size)
+                return result
+            return tag(result, gpu)
+        return calls.run(func, args, kwargs or {})
+
+
+MODE = SimulatedGpu()
+
+
+class _Thread(threading.local):
+    attached = False
+
+
+_thread = _Thread()
+
+
+def _pop_all() -> list[Any]:
+    return [_pop_torch_function_stack() for _ in range(_len_torch_function_stack())][::-1]
+
+
+def attach() -> None:
+    """Put the mode at the bottom of this thread's stack, so that other modes come and go above it."""
+    if machine.gpus and not _thread.attached:
+        for mode in [MODE, *_pop_all()]:
+            _push_on_torch_function_stack(mode)
+        _thread.attached = True
+
+
+def detach() -> None:
+    for mode in _pop_all():
+        if mode is not MODE:
+            _push_on_torch_function_stack(mode)
+    _thread.attached = False
+
+
+def is_active() -> bool:
+    """False inside the mode's own handler, where every tensor reads as a CPU tensor."""
+    return torch._C._is_torch_function_mode_enabled() and MODE in torch.overrides._get_current_function_mode_stack()
+
+
+@contextlib.contextmanager
+def reentered() -> Iterator[None]:
+    """Let code that a handler calls, such as hooks in the backward pass, see the simulated devices."""
+    if not machine.gpus or is_active():
+        yield
+        return
+    _push_on_torch_function_stack(MODE)
+    try:
+        yield
+    finally:
+        _pop_torch_function_stack()
+
+
+def beneath_default_device(original: Callable[..., Any], *args: Any) -> Any:
+    """`set_default_device` wants the bottom of the stack, but its factories must pass through this mode."""
+    was_attached = _thread.attached
+    detach()
+    try:
+        return original(*args)
+    finally:
+        if was_attached:
+            attach()

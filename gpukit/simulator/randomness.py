@@ -1,0 +1,89 @@
+"""Each GPU draws from a generator of its own, and refuses the CPU's."""
+
+import contextlib
+import threading
+import types
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from gpukit.simulator.machine import CudaGenerator, Gpu, as_device, machine
+from gpukit.simulator.names import operator_name
+from gpukit.simulator.patches import Patches
+from gpukit.simulator.standins import stand_in
+
+# Written in Python, so the dispatcher does not know that they draw.
+_PYTHON_DRAWS = frozenset({
+    "dropout1d", "dropout2d", "dropout3d", "fractional_max_pool2d", "fractional_max_pool2d_with_indices",
+    "fractional_max_pool3d", "fractional_max_pool3d_with_indices", "gumbel_softmax", "kaiming_uniform_", "lobpcg",
+    "multi_head_attention_forward", "pca_lowrank", "svd_lowrank",
+})  # fmt: skip
+_swapping = threading.RLock()
+
+
+@cache
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None) if name and not name.startswith("__") else None
+    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+
+
+@cache
+def draws(name: str) -> bool:
+    return name in _PYTHON_DRAWS or any(torch.Tag.nondeterministic_seeded in op.tags for op in _overloads(name))
+
+
+@cache
+def _takes_generator(name: str) -> bool:
+    return any(arg.name == "generator" and arg.kwarg_only for op in _overloads(name) for arg in op._schema.arguments)
+
+
+def check_generator(generator: object, gpu: Gpu | None) -> None:
+    __tracebackhide__ = True
+    if isinstance(generator, torch._C.Generator):
+        expected, found = "cuda" if gpu else "cpu", generator.device.type
+        if found != expected:
+            raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
+
+
+@contextlib.contextmanager
+def drawing_on(gpu: Gpu, func: Any, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the keyword arguments with which `func` draws from the GPU's generator."""
+    builtin = isinstance(func, types.BuiltinFunctionType | types.MethodDescriptorType)
+    if kwargs.get("generator") is not None:
+        yield kwargs
+    elif "generator" in kwargs or (builtin and _takes_generator(operator_name(func))):
+        yield {**kwargs, "generator": gpu.generator}
+    else:  # dropout and its like know only the default generator, so lend it the GPU's state
+        host, set_state = torch.default_generator, torch._C.Generator.set_state
+        with _swapping:
+            with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+                before = host.get_state()
+                host.set_state(gpu.generator.get_state())
+            try:
+                yield kwargs
+            finally:
+                with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+                    set_state(gpu.generator, host.get_state())
+                    host.set_state(before)
+
+
+def _new_generator(device: Any = "cpu") -> torch.Generator:
+    device = as_device("cpu" if device is None else device)
+    return CudaGenerator.on(device) if device.type == "cuda" else torch._C.Generator(device)
+
+
+def _set_rng_state(original: Any, new_state: Any) -> None:
+    __tracebackhide__ = True
+    if isinstance(new_state, torch.Tensor) and new_state.is_cuda:
+        raise TypeError("RNG state must be a torch.ByteTensor")
+    original(new_state)
+
+
+def install(patches: Patches) -> None:
+    patches.set(torch, "Generator", stand_in(torch._C.Generator, _new_generator))
+    patches.wrap(torch, "set_rng_state", _set_rng_state)
+    patches.wrap(torch.random, "set_rng_state", _set_rng_state)
+    patches.set(torch.cuda, "default_generators", ())
+    patches.set(torch._C, "_accelerator_getDefaultGenerator", lambda index: machine.at(index).generator)

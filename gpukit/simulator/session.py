@@ -1,0 +1,91 @@
+"""Turning the simulation on and off."""
+
+import threading
+
+import torch
+
+from gpukit.simulator.patches import Patches
+from gpukit.simulator.settings import Settings
+
+simulating = False
+_settings: Settings | None = None
+_lock = threading.RLock()
+_undo: list[Patches] = []
+_fractions: dict[int, float] = {}  # of real GPUs, before they were capped
+
+
+def apply(settings: Settings | None) -> Settings | None:
+    """Put these settings in force (None is off), and return those before."""
+    global _settings
+    with _lock:
+        before = _settings
+        if not simulating and (before or (settings and torch.cuda.is_available())):
+            _cap_real_gpus(settings, before)
+        elif settings:
+            _simulate(settings)
+        elif simulating:
+            _stop()
+        _settings = settings
+        return before
+
+
+def _cap_real_gpus(settings: Settings | None, before: Settings | None) -> None:
+    count = torch.cuda.device_count()
+    if settings and settings.gpus > count:
+        raise RuntimeError(
+            f"simulate(gpus={settings.gpus}): this machine has real CUDA with {count} GPU{'s' * (count != 1)}, and gpukit "
+            'adds no simulated ones. To simulate, start Python with CUDA_VISIBLE_DEVICES="".'
+        )
+    memory = settings.memory if settings else None
+    if memory or (before and before.memory):
+        for index in range(count):
+            total = torch.cuda.get_device_properties(index).total_memory
+            if memory:
+                _fractions.setdefault(index, torch.cuda.get_per_process_memory_fraction(index))
+            fraction = min(1.0, memory / total) if memory else _fractions.pop(index, 1.0)
+            torch.cuda.set_per_process_memory_fraction(fraction, index)
+
+
+def _simulate(settings: Settings) -> None:
+    global simulating
+    from gpukit.simulator import activations, cuda_api, mode, routing
+    from gpukit.simulator.machine import machine
+
+    if not simulating:
+        patches = Patches()
+        _undo.append(patches)
+        try:
+            _install(patches)
+        except BaseException:
+            _stop()
+            raise
+        mode.routes.choose = routing.choose
+        simulating = True
+    machine.configure(settings)
+    cuda_api.refresh()
+    if settings.memory:
+        activations.start_counting()
+    mode.attach()
+
+
+def _install(patches: Patches) -> None:
+    from gpukit.simulator import (
+        cuda_api, gradients, legacy, limits, memory, optimizers, parallel, randomness, storages, streams, workers,
+    )  # fmt: skip
+
+    parts = (storages, cuda_api, memory, streams, randomness, gradients, optimizers, legacy, parallel, workers, limits)
+    for part in parts:
+        part.install(patches)
+
+
+def _stop() -> None:
+    global simulating
+    from gpukit.simulator import mode
+    from gpukit.simulator.machine import machine
+
+    simulating = False
+    mode.routes.choose = None
+    mode.routes.clear()
+    mode.detach()
+    machine.configure(None)
+    _undo.pop().undo()
