@@ -1,0 +1,109 @@
+"""The process that runs one file: turn the simulated GPU on, go to the file's folder, run it."""
+
+import atexit
+import contextlib
+import linecache
+import logging
+import os
+import pickle
+import re
+import sys
+import threading
+import types
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gpukit
+from gpukit import diagnosis
+from gpukit.cli.check.documents import Document
+from gpukit.cli.check.events import Events, is_success
+from gpukit.cli.check.process import EVENTS_FILE, JOB_FILE
+from gpukit.notebook.guard import guarded
+
+_CHOOSES_BACKEND = re.compile(r"\.(use|switch_backend)\(")
+
+
+def main() -> None:
+    scratch = Path(sys.argv[2])
+    document, settings = pickle.loads((scratch / JOB_FILE).read_bytes())
+    events = Events(str(scratch / EVENTS_FILE))
+    logging.getLogger("gpukit").addHandler(_Notes(events))
+    if settings.gpus:
+        try:
+            gpukit.simulate(gpus=settings.gpus, memory=settings.memory)
+        except Exception as error:
+            events.send("error", text=f"the simulated GPU did not start: {error}")
+            events.send("done")
+            return
+    path = os.path.abspath(document.path)
+    if document.cells:
+        from gpukit.cli.check import cells
+
+        run = partial(cells.run, cells.headless_shell(scratch), document, path, events)
+    else:
+        run = partial(_run_script, document.script, path, events)
+    _keep_plots_off_screen(document)
+    _move_in(path)
+    threading.excepthook = partial(_thread_failed, events)
+    events.send("ready")
+    if run() and not document.cells:
+        # Python first waits for the script's threads, which may yet fail.
+        atexit.register(events.send, "done")
+    else:
+        events.send("done")
+
+
+def _move_in(path: str) -> None:
+    """Make the process look as `python FILE` does in the file's folder, but leave no __pycache__ there."""
+    os.chdir(os.path.dirname(path))
+    sys.path.insert(0, os.path.dirname(path))
+    sys.argv = [path]
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+
+
+def _keep_plots_off_screen(document: Document) -> None:
+    """`matplotlib.use("TkAgg")` overrides MPLBACKEND, and would then fail without a screen, or wait at `show()`."""
+    text = document.script or "\n".join(cell.source for cell in document.cells)
+    if "matplotlib" in text and _CHOOSES_BACKEND.search(text):
+        with contextlib.suppress(ImportError):
+            import matplotlib
+            from matplotlib import pyplot
+
+            pyplot.switch_backend("agg")
+            vars(matplotlib)["use"] = vars(pyplot)["switch_backend"] = lambda *args, **kwargs: None
+
+
+def _run_script(text: str, path: str, events: Events) -> bool:
+    """Run a script as `__main__`, and inspect what it leaves. Return whether it succeeded."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = path
+    # The text as it was decoded here: Python alone cannot read UTF-16. Without a time stamp the entry never expires.
+    linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
+    try:
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    except BaseException as error:
+        if not is_success(error):
+            events.failure(error)
+            return False
+    if "torch" in sys.modules:
+        with guarded("look for silent mistakes"):
+            events.reports(diagnosis.silent_mistakes(vars(module), everything=True))
+    return True
+
+
+def _thread_failed(events: Events, raised: Any) -> None:
+    if raised.exc_value is not None and not isinstance(raised.exc_value, SystemExit):
+        events.failure(raised.exc_value)
+
+
+class _Notes(logging.Handler):
+    """The file's output is not shown, so gpukit's own complaints travel with the result."""
+
+    def __init__(self, events: Events) -> None:
+        super().__init__(logging.WARNING)
+        self._events = events
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._events.send("note", text=record.getMessage())
