@@ -7,6 +7,8 @@ import argparse
 import math
 import os
 
+from gpukit.simulator.settings import MAX_GPUS, parse_bytes
+
 HELP = (
     "Find device mistakes in notebooks and scripts, on a simulated GPU. "
     "This runs their code with your permissions: check only files that you trust."
@@ -23,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="PATH", help="a notebook, a Python script, or a folder to search for both")
     add("-j", "--jobs", type=_jobs, default=1, metavar="N", help="files to run at once (default: 1)")
     add("--timeout", type=_seconds, default=600.0, metavar="SECONDS", help="time limit for each file (default: 600)")
-    add("--gpus", type=_count, default=1, metavar="N", help="GPUs to simulate; 0 for no simulator (default: 1)")
-    add("--memory", metavar="SIZE", help="memory of each simulated GPU, such as 2GiB (default: no limit)")
+    add("--gpus", type=_gpus, default=1, metavar="N", help="GPUs to simulate; 0 for no simulator (default: 1)")
+    add("--memory", type=_size, metavar="SIZE", help="limit the memory of each simulated GPU, such as 2GiB")
     add("--json", action="store_true", help="print a JSON list with each file's path, status and reports")
     add(
         "--github",
@@ -40,14 +42,23 @@ def run(args: argparse.Namespace) -> int:
     return command.run(args)
 
 
-def _count(text: str, least: int = 0) -> int:
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, not {text!r}")
+def _jobs(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
 
 
-def _jobs(text: str) -> int:
-    return _count(text, least=1)
+def _gpus(text: str) -> int:
+    if not text.isdecimal() or int(text) > MAX_GPUS:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to {MAX_GPUS}, not {text!r}")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _seconds(text: str) -> float:

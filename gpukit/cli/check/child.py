@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 import types
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ def main() -> None:
     document, settings = pickle.loads((scratch / JOB_FILE).read_bytes())
     events = Events(str(scratch / EVENTS_FILE))
     logging.getLogger("gpukit").addHandler(_Notes(events))
+    warnings.showwarning = partial(_show_warning, events, warnings.showwarning)
     if settings.gpus:
         try:
             gpukit.simulate(gpus=settings.gpus, memory=settings.memory)
@@ -96,6 +98,14 @@ def _run_script(text: str, path: str, events: Events) -> bool:
 def _thread_failed(events: Events, raised: Any) -> None:
     if raised.exc_value is not None and not isinstance(raised.exc_value, SystemExit):
         events.failure(raised.exc_value)
+
+
+def _show_warning(events: Events, show: Any, message: object, *args: Any, **kwargs: Any) -> None:
+    """The simulator warns where it cannot be faithful, and a clean result then means less."""
+    if str(message).startswith("gpukit: "):
+        events.send("note", text=str(message).removeprefix("gpukit: "))
+    else:
+        show(message, *args, **kwargs)
 
 
 class _Notes(logging.Handler):

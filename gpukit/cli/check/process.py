@@ -33,7 +33,7 @@ _CHILD = ("-P", "-c", "import sys; sys.path.append(sys.argv[1]); from gpukit.cli
 @dataclass(frozen=True)
 class Settings:
     gpus: int
-    memory: str | None
+    memory: int | None
     timeout: float
     jobs: int
 
