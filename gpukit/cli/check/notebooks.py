@@ -23,6 +23,7 @@ from gpukit.cli.check.scripts import is_python
 MAX_MEGABYTES = 50
 NEWEST_FORMAT = 4
 
+_CELL_TYPES = ("code", "markdown", "raw", "heading", "html", "plaintext", "text")
 _SOURCE_KEYS = ("source", "input", "code")  # formats 4, 3 and 2, 1
 # For notebooks that name a kernel but no language.
 _KERNEL_LANGUAGES = {"ir": "R", "julia": "Julia", "bash": "Bash", "octave": "Octave", "xcpp": "C++", "deno": "Deno"}
@@ -44,6 +45,9 @@ def read_notebook(path: str) -> Document:
         cell = _DECODER.raw_decode(text, start)[0]
         if not isinstance(cell, dict) or "cell_type" not in cell:
             raise Unreadable(f"not a valid notebook: entry {index} of its cells, at line {lines.at(start)}, is no cell")
+        if cell["cell_type"] not in _CELL_TYPES:  # passing over it might leave code unchecked
+            kind = repr(cell["cell_type"])[:40]
+            raise Unreadable(f"not a valid notebook: the cell at line {lines.at(start)} has the unknown type {kind}")
         if cell["cell_type"] == "code" and (code := _code_cell(cell, text, start, lines)):
             cells.append(code)
             if "<<<<<<<" in code.source and not code.skipped and not is_python(code.source):

@@ -105,6 +105,7 @@ REFUSED = [
     ("latin.ipynb", PLAIN.encode("latin-1"), r"line \d+ is not valid UTF-8"),
     ("number.ipynb", '{"cells": [3]}', "entry 1 of its cells"),
     ("sourceless.ipynb", '{"cells": [{"cell_type": "code", "source": null}]}', "has no source text"),
+    ("type.ipynb", notebook(code("x", cell_type="Code")), "the cell at line 3 has the unknown type 'Code'"),
     ("sheet.ipynb", '{"worksheets": [7]}', "no list of cells"),
     ("merge.py", "y = 0\n" + CONFLICT, "merge-conflict markers at line 2"),
     ("latin.py", "# café\nx = 1".encode("latin-1"), "line 1 is not valid UTF-8"),
