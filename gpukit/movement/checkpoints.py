@@ -1,0 +1,87 @@
+"""`save` and `load`."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpukit.movement import devices, refusals
+from gpukit.movement.atomic import write_atomically
+from gpukit.movement.moving import to
+from gpukit.movement.reading import read
+from gpukit.movement.restoring import Misfit, Restoration
+from gpukit.movement.snapshot import Snapshot, Unsaveable
+from gpukit.placement.looking import type_name
+from gpukit.placement.parts import parts
+from gpukit.placement.walker import walk
+from gpukit.report import printable
+
+_LONGEST_PATH = 12
+
+
+def save(obj: object, path: str | os.PathLike[str]) -> None:
+    """Write a module, an optimizer, or any nest of them with other state, as CPU tensors and plain data.
+
+    Stock `torch.load(path, weights_only=True)` opens the file on any machine. Nothing live is moved, and an earlier
+    file at `path` stays whole until the new one is.
+    """
+    target = _path(path, "gpukit.save(obj, path)")
+    snapshot = Snapshot()
+    try:
+        contents = snapshot.take(obj)
+    except Unsaveable as error:
+        where = refusals.name_of(obj, sys._getframe(1)) + "".join(error.steps[:_LONGEST_PATH])
+        where += "…" * (len(error.steps) > _LONGEST_PATH)
+        raise TypeError(printable(f"Cannot save: `{where}` {error.why}")) from None
+    write_atomically(target, lambda file: torch.save(contents, file))
+    for module in snapshot.modules:
+        if lost := _unregistered_parameter(module):
+            where = refusals.path_to(module, obj, refusals.name_of(obj, sys._getframe(1))) + lost
+            advice = "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`, and parameters in an `nn.ParameterList`."
+            warnings.warn(printable(f"Not saved, because it is not registered: `{where}`. {advice}"), stacklevel=2)
+
+
+def load(path: str | os.PathLike[str], device: devices.Device = "cpu", *, into: object = None) -> Any:
+    """Read a checkpoint onto a device, wherever it was saved from. No code in the file is run.
+
+    `into` takes what `save` took, and restores it in place: nothing changes unless all of it fits the file. Its
+    modules and optimizers stay where they are, unless `device` names an accelerator.
+    """
+    source = _path(path, "gpukit.load(path)")
+    target = devices.exact(devices.parse(device))
+    if into is None:
+        return read(source, target)
+    saved = read(source, torch.device("cpu"))
+    restoration = Restoration(target)
+    try:
+        restored = restoration.plan(into, saved, "into")
+    except Misfit as error:
+        raise ValueError(printable(f"Cannot restore from {source}: {error}")) from None
+    if restored is not into and not restoration.steps:
+        raise TypeError(
+            f"Nothing in `into`, of type {type_name(into)}, can be restored in place. "
+            "Pass the model, the optimizer or the dict that was saved, or use what `load` returns."
+        )
+    if restoration.residents and target.type != "cpu":
+        to(restoration.residents, target)
+    for step in restoration.steps:
+        step()
+    return restoration.contents(into, saved, restored)
+
+
+def _path(path: object, usage: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a file name, not an object of type {type_name(path)}: call {usage}.")
+    return Path(path).expanduser()
+
+
+def _unregistered_parameter(module: torch.nn.Module) -> str | None:
+    """The way to a parameter that the module trains through a plain list or dict, which its state dict lacks."""
+    held = (part.value for layer in module.modules() for part in parts(layer) if part.role == "attribute")
+    if not any(isinstance(value, list | dict | tuple) and next(parts(value), None) for value in held):
+        return None
+    lost = (found for found in walk({"": module}).found if found.unregistered and " -> " not in found.path)
+    return next((found.path for found in lost if isinstance(found.value, torch.nn.Parameter)), None)

@@ -1,0 +1,66 @@
+"""The pass that copies a nest's tensors to a device, and notes what it cannot settle alone."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from gpukit.movement.nests import Rebuilder, detached
+from gpukit.placement.walker import walk
+
+Resident = torch.nn.Module | torch.optim.Optimizer
+WrapLoader = Callable[[DataLoader[Any], torch.device], DataLoader[Any]]
+
+
+class Mover(Rebuilder):
+    """`residents` are still to be moved in place. `holders` have tensors, or may have, that cannot be replaced."""
+
+    __slots__ = ("delegated", "device", "holders", "non_blocking", "residents", "wrap")
+
+    def __init__(self, device: torch.device, wrap: WrapLoader | None = None, non_blocking: bool = False) -> None:
+        self.tensors = {}
+        self.copies = {}
+        self.device = device
+        self.wrap = wrap
+        self.non_blocking = non_blocking
+        self.residents: list[Resident] = []
+        self.holders: list[object] = []
+        # The results of loaders and of objects' own `.to`, by the original's id.
+        self.delegated: dict[int, Any] = {}
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        moved = self.tensors.get(id(tensor))
+        if moved is None:
+            moved = tensor.to(self.device, non_blocking=True) if self.non_blocking else tensor.to(self.device)
+            self.tensors[id(tensor)] = moved
+        return moved
+
+    def resident(self, obj: Resident) -> Any:
+        self.residents.append(obj)
+        return obj
+
+    def loader(self, loader: DataLoader[Any]) -> Any:
+        if self.wrap is None:
+            return loader
+        if id(loader) not in self.delegated:
+            self.delegated[id(loader)] = self.wrap(loader, self.device)
+        return self.delegated[id(loader)]
+
+    def self_moving(self, obj: Any) -> Any:
+        if id(obj) not in self.delegated:
+            stand_in = detached(obj)
+            moved = stand_in.to(self.device)
+            self.delegated[id(obj)] = stand_in if moved is None else moved
+        return self.delegated[id(obj)]
+
+    def other(self, obj: Any) -> Any:
+        if hides_tensors(obj) or walk({"": obj}).found:
+            self.holders.append(obj)
+        return obj
+
+
+def hides_tensors(obj: object) -> bool:
+    """Whether it makes its items on demand, so that nobody can tell what they are."""
+    return isinstance(obj, Dataset | Iterator) and not isinstance(obj, io.IOBase)

@@ -1,0 +1,31 @@
+"""`to`."""
+
+import sys
+from typing import TypeVar, cast
+
+from gpukit.movement import devices, refusals
+from gpukit.movement.loaders import DeviceLoader
+from gpukit.movement.mover import Mover
+from gpukit.movement.preloading import PreloadedLoader
+from gpukit.movement.settling import settle
+
+_T = TypeVar("_T")
+
+
+def to(obj: _T, device: devices.Device, *, preload: bool = False) -> _T:
+    """Move a tensor, module, optimizer, batch or `DataLoader` to a device, or raise an error that says why not.
+
+    Modules and optimizers move in place. Anything else is left as it is, and its counterpart on the device is
+    returned. With `preload`, a loader's `TensorDataset` is copied once, and batches are cut from it on the device.
+    """
+    mover = Mover(devices.parse(device), PreloadedLoader if preload else DeviceLoader)
+    try:
+        moved = mover.rebuild(obj)
+    except RecursionError:
+        raise refusals.too_deep(refusals.name_of(obj, sys._getframe(1))) from None
+    if preload and not any(isinstance(result, PreloadedLoader) for result in mover.delegated.values()):
+        raise TypeError("preload=True is for a DataLoader, and there is none here. Other things move at once anyway.")
+    if mover.residents or mover.holders or not (mover.tensors or mover.delegated):
+        caller = sys._getframe(1)
+        moved = settle(mover, obj, moved, lambda: refusals.name_of(obj, caller))
+    return cast(_T, moved)

@@ -1,0 +1,119 @@
+"""Reading a checkpoint safely, and saying what a file is when it is not one."""
+
+import pickle
+import re
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from gpukit.report import printable
+
+_ZIP = b"PK\x03\x04"
+# Before PyTorch 1.6 a checkpoint was a row of pickles, of which the first holds this number.
+_LEGACY = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_AGAIN = "Copy or download it again, or use an earlier checkpoint."
+_TRUNCATED = f"it is truncated: the end of the file is missing, as after an interrupted save or download. {_AGAIN}"
+_TRUSTED = "If you trust its source, open it with `torch.load(path, weights_only=False)`"
+_FOREIGN = (
+    (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with `git lfs pull`."),
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)", "a web page", "Download the file, not its page."),
+    (rb"(?s).{4}\0{4}\{", "a safetensors file", "Open it with `safetensors.torch.load_file`."),
+    (rb"\x93NUMPY", "a NumPy array file", "Open it with `numpy.load`."),
+    (rb"\x89HDF", "an HDF5 file", "Open it with h5py or Keras."),
+    (rb"GGUF", "a GGUF file", "Open it with llama.cpp or the gguf package."),
+    (rb"\x1f\x8b", "a gzip archive", "Unpack it first."),
+    (rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a compressed archive", "Unpack it first."),
+    (rb"(?s).{257}ustar", "a tar archive", "Unpack it first."),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8", "an image", "Check the path."),
+    (rb"(?s)\x08.\x12.(pytorch|tf2onnx|onnx)", "an ONNX model", "Open it with onnx or onnxruntime."),
+    (rb"\x80[\x02-\x05]", "a plain pickle", "If you trust its source, open it with `pickle.load`."),
+    (rb"\0{64}", "filled with zeros, as after a crash or an unfinished download", _AGAIN),
+    (rb"\xff\xfe|\xfe\xff|[^\x00-\x08\x0e-\x1a]+\Z", "a text file", "Check the path."),
+)
+_ARCHIVES = (
+    (r"[^/]+/constants\.pkl", "a TorchScript archive", "If you trust its source, open it with `torch.jit.load`."),
+    (r"([^/]+/)?archive_format", "an exported program", "If you trust its source, open it with `torch.export.load`."),
+    (r"[^/]+/data\.pkl", None, ""),
+    (r".*\.npy", "a NumPy .npz archive", "Open it with `numpy.load`."),
+    (r"model\.weights\.h5", "a Keras model", "Open it with Keras."),
+    (r".*\.(pt|pth|ckpt|bin)", "a zip archive around one", "Unpack it first."),
+)
+
+
+def read(path: Path, device: torch.device) -> Any:
+    """The file's contents on `device`. Raises ValueError if it is damaged, foreign, or would run code."""
+    if path.is_dir():
+        raise IsADirectoryError(printable(f"Cannot load {path}: it is a folder. Name the checkpoint file in it."))
+    # One open file serves throughout, in case another process replaces it meanwhile.
+    with open(path, "rb") as file:
+        head = file.read(512)
+        fault = _archive_fault(file) if head.startswith(_ZIP) else None if _LEGACY in head[:32] else _foreign(head)
+        if fault:
+            raise ValueError(printable(f"Cannot load {path}: {fault}"))
+        file.seek(0)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected pickle protocol")
+                return torch.load(file, map_location=device, weights_only=True, mmap=False)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not head.startswith(_ZIP) and not file.read(1):  # the old format has no index to miss
+                raise ValueError(printable(f"Cannot load {path}: {_TRUNCATED}")) from None
+            cause = None if isinstance(error, pickle.UnpicklingError) else error
+            raise ValueError(printable(f"Cannot load {path}: {_unreadable(error)}")) from cause
+
+
+def _foreign(head: bytes) -> str:
+    if not head:
+        return f"the file is empty, as after an interrupted save or download. {_AGAIN}"
+    if _ZIP.startswith(head) or (b"\x80\x02\x8a\x0a" + _LEGACY).startswith(head):
+        return _TRUNCATED
+    for pattern, kind, advice in _FOREIGN:
+        if re.match(pattern, head):
+            return f"it is not a PyTorch checkpoint but {kind}. {advice}"
+    return f"it is not a PyTorch checkpoint, or its start is damaged (it begins with {head[:8]!r})."
+
+
+def _archive_fault(file: BinaryIO) -> str | None:
+    try:
+        if not zipfile.is_zipfile(file):
+            return _TRUNCATED
+        with zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+            for pattern, kind, advice in _ARCHIVES:
+                if any(re.fullmatch(pattern, name) for name in names):
+                    return f"it is not a PyTorch checkpoint but {kind}. {advice}" if kind else _verify(archive)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError) as error:
+        return f"it is damaged ({str(error)[:200] or type(error).__name__}). {_AGAIN}"
+    return "it is not a PyTorch checkpoint but some other zip archive."
+
+
+def _verify(archive: zipfile.ZipFile) -> str | None:
+    """PyTorch writes checksums but never reads them, so damaged weights would load without a word."""
+    for member in archive.infolist():
+        if member.external_attr & 0x10 and member.file_size:  # PyTorch would take it for a folder, and read nothing
+            return f"it is damaged (its index marks {member.filename!r} as a folder). {_AGAIN}"
+        if member.CRC:  # 0 when saved under `set_crc32_options(False)`
+            with archive.open(member) as contents:
+                while contents.read(1 << 20):
+                    pass
+    return None
+
+
+def _unreadable(error: Exception) -> str:
+    text = str(error)
+    if needed := re.search(r"GLOBAL (\S+)|but got <class '([^']+)'>", text):
+        return (
+            f"it holds a pickled Python object ({(needed[1] or needed[2])[:200]}), and unpickling can run any code. "
+            f"{_TRUSTED} and save it again with `gpukit.save`, "
+            "or allow the class with `torch.serialization.safe_globals`."
+        )
+    if re.search(r"Unsupported operand (149|66|67)\b", text):  # FRAME, BINBYTES and SHORT_BINBYTES
+        return f"it was saved with a `pickle_protocol` that PyTorch's safe loader cannot read. {_TRUSTED}."
+    detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:200] or type(error).__name__
+    return f"it is damaged ({detail}). {_AGAIN}"

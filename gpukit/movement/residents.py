@@ -1,0 +1,153 @@
+"""Moving modules and optimizers in place, together with what `Module.to` misses."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpukit.movement.mover import Mover, Resident, hides_tensors
+from gpukit.movement.nests import set_attribute
+from gpukit.movement.optimizers import move_optimizer
+from gpukit.placement.looking import device_of
+from gpukit.placement.parts import parts
+from gpukit.placement.walker import Found, walk
+
+_NOT_ITS_OWN = ("gradient", "delivery", "capture")
+
+
+@dataclass(frozen=True)
+class Stray:
+    """An attribute of a module that is neither a parameter, a buffer nor a submodule."""
+
+    module: nn.Module
+    name: str
+    value: Any
+
+
+class _Survey(Mover):
+    """Lists what a nest holds, and copies nothing."""
+
+    __slots__ = ()
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        return self.tensors.setdefault(id(tensor), tensor)
+
+    def self_moving(self, obj: Any) -> Any:
+        return self.delegated.setdefault(id(obj), obj)
+
+
+class _OwnersMover(Mover):
+    """Moves a module's or an optimizer's own tensors. What is trained stays the same object, and stays a leaf."""
+
+    __slots__ = ("originals",)
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.originals: list[object] = []
+
+    def rebuild(self, obj: Any) -> Any:
+        self.originals.append(obj)  # its owner is about to drop it, and its id must not be reused
+        return super().rebuild(obj)
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        trained = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+        if id(tensor) in self.tensors or not trained:
+            return super().tensor(tensor)
+        moved = tensor
+        if tensor.device != self.device:
+            data, gradient = tensor.data.to(self.device), tensor.grad
+            if torch._has_compatible_shallow_copy_type(tensor, data):
+                tensor.grad = None
+                tensor.data = data
+            else:  # such as "meta", for which Module.to makes new parameters as well
+                moved = nn.Parameter(data, tensor.requires_grad)
+            moved.grad = None if gradient is None else gradient.to(self.device)
+        self.tensors[id(tensor)] = moved
+        return moved
+
+
+class Household:
+    """Some modules and optimizers, and all others that they hold. Making it changes nothing."""
+
+    def __init__(self, residents: list[Resident], device: torch.device) -> None:
+        self.device = device
+        survey = _Survey(device)
+        for resident in residents:
+            survey.rebuild(resident)
+        self.strays: list[Stray] = []
+        self.modules: dict[int, nn.Module] = {}
+        self.roots: list[nn.Module] = []
+        for resident in survey.residents:  # which grows as strays turn out to hold more
+            if isinstance(resident, nn.Module) and id(resident) not in self.modules:
+                self.roots.append(resident)
+                for module in resident.modules():
+                    if id(module) not in self.modules:
+                        self.modules[id(module)] = module
+                        for stray in _strays(module):
+                            self.strays.append(stray)
+                            survey.rebuild(stray.value)
+        self.optimizers = [found for found in survey.residents if isinstance(found, torch.optim.Optimizer)]
+        # A model may keep its data or an open iterator at hand; that is not part of it.
+        self.holders = [holder for holder in survey.holders if not hides_tensors(holder)]
+        # What `Module.to` moves in place, and so may also be named by a plain attribute at no risk.
+        given = [resident for resident in residents if isinstance(resident, nn.Module)]
+        self.covered = {id(part) for module in given for part in (*module.modules(), *module.parameters())}
+        # Holding the tensors keeps their ids from being reused once they are replaced.
+        self.registered = [(module, name, tensor) for module in self.modules.values() for name, tensor in _own(module)]
+
+    def stranded(self, holder: object) -> list[Found]:
+        """The holder's tensors that moving the household will leave behind."""
+        members = {str(number): member for number, member in enumerate((*self.roots, *self.optimizers))}
+        found = walk({"": holder}, outline=True)
+        reached = {name: member for name, member in members.items() if any(f.value is member for f in found.outline)}
+        follow = {id(tensor) for _, _, tensor in self.registered if isinstance(tensor, nn.Parameter)}
+        follow |= {id(item.value) for item in walk(reached).found}
+        return [item for item in found.found if id(item.value) not in follow and item.role != "gradient"]
+
+    def move(self) -> tuple[dict[int, Any], list[Stray]]:
+        """Return the new tensors by their originals' ids, and the strays that `Module.to` would have missed."""
+        missed = [stray for stray in self.strays if self._is_missed(stray)]
+        mover = _OwnersMover(self.device)
+        for root in self.roots:
+            root.to(self.device)
+        for module, name, old in self.registered:
+            new = dict(_own(module)).get(name, old)
+            # Module.to copies a buffer once for each module that has it.
+            if mover.tensors.setdefault(id(old), new) is not new:
+                setattr(module, name, mover.tensors[id(old)])
+        for optimizer in self.optimizers:
+            move_optimizer(optimizer, mover.rebuild)
+        for stray in self.strays:
+            if self._misplaced(stray.value, set(self.modules)):
+                set_attribute(stray.module, stray.name, mover.rebuild(stray.value))
+        return mover.tensors, missed
+
+    def _misplaced(self, value: object, covered: set[int]) -> list[torch.Tensor]:
+        """The tensors in an attribute that can be moved and are not on the device, the `covered` ids aside."""
+        survey = _Survey(self.device)
+        survey.rebuild(value)
+        layers = [held for held in survey.residents if isinstance(held, nn.Module) and id(held) not in covered]
+        within = (*survey.delegated.values(), *layers)
+        found = walk({str(number): held for number, held in enumerate(within)}).found
+        tensors = [*survey.tensors.values(), *(item.value for item in found if item.role not in _NOT_ITS_OWN)]
+        return [tensor for tensor in tensors if id(tensor) not in covered and device_of(tensor) != self.device]
+
+    def _is_missed(self, stray: Stray) -> bool:
+        # Pruning and weight normalisation work their attribute out again before each call.
+        derived = {f"{stray.name}_orig", f"{stray.name}_v"} & set(dict(_own(stray.module)))
+        return not derived and bool(self._misplaced(stray.value, self.covered))
+
+
+def _own(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    registered = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in registered if tensor is not None]
+
+
+def _strays(module: nn.Module) -> Iterator[Stray]:
+    for step, value, role in parts(module):
+        if role == "attribute":
+            name = step[1:] if step[1:].isidentifier() else json.loads(step.removeprefix(".__dict__[")[:-1])
+            yield Stray(module, name, value)

@@ -1,0 +1,68 @@
+"""What follows a mover's pass when the nest was more than a batch: refusals, moves in place, and warnings."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gpukit.movement import devices, refusals
+from gpukit.movement.mover import Mover, hides_tensors
+from gpukit.movement.residents import Household, Stray
+from gpukit.placement.looking import device_of
+from gpukit.report import printable
+
+_NAMED_IN_A_WARNING = 8
+
+
+def settle(mover: Mover, obj: object, moved: Any, name: Callable[[], str]) -> Any:
+    """Finish moving `obj`. A refusal comes before anything is changed in place."""
+    if not (mover.residents or mover.holders):
+        raise refusals.nothing_to_move(obj, name())
+    household = Household(mover.residents, devices.exact(mover.device) if mover.residents else mover.device)
+    for holder in mover.holders:
+        if hides_tensors(holder):
+            raise refusals.cannot_move(holder, refusals.path_to(holder, obj, name()), None)
+        if stranded := household.stranded(holder):
+            raise refusals.cannot_move(holder, refusals.path_to(holder, obj, name()), stranded[0].path)
+    captured = []
+    for holder in household.holders:
+        for found in household.stranded(holder):
+            if found.role != "delivery" and device_of(found.value) != household.device:
+                path = refusals.path_to(holder, obj, name())
+                # What a function mentions may be no part of the model, so that is no reason to refuse.
+                if not found.path.startswith(" -> "):
+                    raise refusals.cannot_move(holder, path, found.path)
+                captured.append(path + found.path)
+
+    replaced, missed = household.move()
+    if missed:
+        _warn(_unregistered(missed, obj, name()))
+    if captured:
+        _warn(
+            f"Not moved, because a function captures it: {_listed(captured)}. "
+            "Make it a buffer, with `register_buffer`, and read it from the module."
+        )
+    if replaced.keys() & mover.tensors.keys():
+        # The nest also names a resident's tensor directly, and must go on naming the same one.
+        mover.tensors.update(replaced)
+        mover.copies.clear()
+        return mover.rebuild(obj)
+    return moved
+
+
+def _unregistered(missed: list[Stray], obj: object, name: str) -> str:
+    paths = [f"{refusals.path_to(stray.module, obj, name)}.{stray.name}" for stray in missed[:_NAMED_IN_A_WARNING]]
+    return (
+        f"Moved {_listed(paths, len(missed))}, which `Module.to` and `state_dict` miss because "
+        f"{'it is' if len(missed) == 1 else 'they are'} not registered. "
+        "Use `register_buffer` or `nn.Parameter` for a tensor, and `nn.ModuleList` or `nn.ModuleDict` for layers."
+    )
+
+
+def _listed(paths: list[str], total: int = 0) -> str:
+    shown = paths[:_NAMED_IN_A_WARNING]
+    more = (total or len(paths)) - len(shown)
+    return ", ".join(f"`{path}`" for path in shown) + (f" and {more} more" if more else "")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=4)
