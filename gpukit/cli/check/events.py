@@ -24,6 +24,7 @@ from gpukit.source import record
 from gpukit.source.frames import running_node, unit_of
 
 MAX_ERROR_CHARACTERS = 2000
+MAX_ERROR_LINES = 12
 
 
 class Events:
@@ -54,7 +55,7 @@ class Events:
             return
         with guarded("find this error's line"):
             place = _place(error)
-        text = _text(error)[:MAX_ERROR_CHARACTERS]
+        text = _shortened(_text(error))
         self.send("error", text=text, place=place and asdict(place), exited=isinstance(error, SystemExit))
 
 
@@ -71,6 +72,11 @@ def _text(error: BaseException) -> str:
     if isinstance(error, EOFError) and "reading a line" in str(error):
         return "EOFError: it asks for input, and there is nobody to answer"
     return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _shortened(text: str) -> str:
+    kept = "\n".join(text[:MAX_ERROR_CHARACTERS].split("\n")[:MAX_ERROR_LINES])
+    return text if kept == text else f"{kept} ..."
 
 
 def _place(error: BaseException) -> Place | None:
