@@ -10,7 +10,8 @@ from gpukit import diagnosis
 from gpukit.notebook import magics, recorder
 from gpukit.notebook.annotations import Annotations, bundle
 from gpukit.notebook.guard import guarded
-from gpukit.report import Report
+from gpukit.notebook.lab.stamps import stamps_of
+from gpukit.report import MIME_TYPE, Report
 
 KEPT_REPORTS = 20
 
@@ -34,6 +35,10 @@ class Session:
         """Whether the user asked for gpukit. Otherwise a cell that succeeds gets no output from it."""
         return self.annotations is not None
 
+    def stores_reports(self, result: ExecutionResult) -> bool:
+        """Whether this cell's reports are among its outputs. The others reach Lab by its comm."""
+        return self.explicit or not result.success
+
     def after_cell(self, result: ExecutionResult | None) -> None:
         if result is None:  # interrupted before it began
             return
@@ -41,8 +46,10 @@ class Session:
         with guarded("explain this cell"):
             reports = self._diagnose(result)
             self.reports.extend(reports)
-            for report in reports if self.explicit or not result.success else ():
-                self.shell.display_pub.publish(data=bundle(report), metadata={})
+            for report in reports if self.stores_reports(result) else ():
+                stamps = stamps_of(report)
+                metadata = {MIME_TYPE: {"stamps": stamps}} if stamps else {}
+                self.shell.display_pub.publish(data=bundle(report), metadata=metadata)
         for listener in list(self.listeners):
             with guarded("update its panel"):
                 listener(result, reports)

@@ -1,0 +1,41 @@
+"""Device badges that travel in an output's metadata, which nbval does not compare and other viewers ignore."""
+
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from gpukit.notebook.guard import guarded
+from gpukit.notebook.lab.rows import row_of
+from gpukit.placement.looking import class_attribute
+
+KEY = "gpukit"
+
+# By name, so that torch is not imported on gpukit's behalf.
+_TYPES = ("torch.Tensor", "torch.nn.modules.module.Module")
+_FIELDS = ("devices", "details", "size", "odd", "moreOdd")
+
+
+def attach(shell: InteractiveShell, wanted: Callable[[], bool]) -> Callable[[], None]:
+    """Add a badge to each tensor or module that is displayed while `wanted()`. Returns the way to stop."""
+    formatter = shell.display_formatter.mimebundle_formatter  # type: ignore[union-attr]
+
+    def printer(obj: Any) -> Any:
+        if class_attribute(type(obj), "_repr_mimebundle_") is not None:  # the class's own view comes first
+            return obj._repr_mimebundle_(include=None, exclude=None)
+        with guarded("annotate this output"):
+            row = row_of("", obj) if wanted() else None
+            if row and row["devices"]:
+                return {}, {KEY: {field: row[field] for field in _FIELDS if field in row}}
+        return None
+
+    taken = [kind for kind in _TYPES if formatter.for_type(kind) is None]
+    for kind in taken:
+        formatter.for_type(kind, printer)
+
+    def detach() -> None:
+        for kind in taken:
+            if (current := formatter.pop(kind, None)) not in (printer, None):
+                formatter.for_type(kind, current)
+
+    return detach

@@ -1,0 +1,99 @@
+"""The Devices panel's model: a row for each variable, kept up to date in short turns. It holds no user object."""
+
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpukit.notebook.guard import guarded
+from gpukit.notebook.lab.rows import LIMITS, Row, children_of, row_of
+from gpukit.placement.tree import Tree, tree_of
+
+# Seconds. What a turn does not reach waits for the next, which the panel asks for behind the user's own requests.
+TURN = 0.04
+SHOWN_CHANGES = 20
+
+
+class Inventory:
+    """`begin` notes that a cell ran; each `advance` then looks at some variables and returns what changed."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Row] = {}
+        self._identities: dict[str, int] = {}
+        self._pending: deque[str] = deque()
+        # Not looked at since before the last cell, so a change in them may be an earlier cell's doing.
+        self._overdue: set[str] = set()
+        self._removed: list[str] = []
+        self._moves: list[dict[str, Any]] = []
+        self._trees: dict[str, Tree] = {}
+
+    def begin(self, variables: Mapping[str, object], source: str | None) -> None:
+        """Queue every variable, the likeliest to have changed first. `source` is None if no cell was seen to run."""
+        if "torch" not in sys.modules:
+            variables = {}
+        mentioned = set(re.findall(r"\w+", source or ""))
+        known, self._identities = self._identities, {name: id(value) for name, value in variables.items()}
+        likely = [
+            name for name, identity in self._identities.items() if name in mentioned or known.get(name) != identity
+        ]
+        overdue = [name for name in self._pending if name in variables]
+        self._overdue = set(variables if source is None else overdue)
+        self._pending = deque(dict.fromkeys([*likely, *overdue, *variables]))
+        for name in [name for name in self.rows if name not in variables]:
+            self._forget(name)
+        self._moves = []
+        self._trees = {}
+
+    def advance(self, variables: Mapping[str, object], seconds: float = TURN) -> dict[str, Any]:
+        changed: list[Row] = []
+        deadline = time.perf_counter() + seconds
+        while self._pending:
+            name = self._pending.popleft()
+            row = _look(name, variables.get(name))
+            if row is None:
+                self._forget(name)
+            elif row != (before := self.rows.get(name)):
+                self.rows[name] = row
+                changed.append(row)
+                self._note_move(before, row)
+            if time.perf_counter() > deadline:
+                break
+        removed, self._removed = self._removed, []
+        moves = sorted(self._moves, key=lambda move: not move["from"])[:SHOWN_CHANGES]
+        return {
+            "rows": changed,
+            "removed": removed,
+            "pending": len(self._pending),
+            "moves": moves,
+            "moreMoves": len(self._moves) - len(moves),
+        }
+
+    def children(self, variables: Mapping[str, object], path: Sequence[str], limit: int) -> tuple[list[Row], int]:
+        """One level of a variable's tree. `path` is its name, then the steps down."""
+        name, *steps = path
+        if name not in variables:
+            return [], 0
+        if name not in self._trees:
+            self._trees[name] = tree_of(name, variables[name], LIMITS)
+        return children_of(self._trees[name], steps, limit)
+
+    def _forget(self, name: str) -> None:
+        if self.rows.pop(name, None):
+            self._removed.append(name)
+
+    def _note_move(self, before: Row | None, row: Row) -> None:
+        """A variable that changed device, or a new one that is not simply on the CPU."""
+        old, new = before["devices"] if before else [], row["devices"]
+        if new and old != new and (old or new != ["cpu"]) and row["name"] not in self._overdue:
+            self._moves.append({"name": row["name"], "from": old, "to": new})
+
+
+def _look(name: str, value: object) -> Row | None:
+    try:
+        return row_of(name, value)
+    except Exception:  # one unreadable object costs only its own row
+        with guarded(f"list `{name}` in its panel"):
+            raise
+    return None

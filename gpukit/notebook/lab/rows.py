@@ -1,0 +1,122 @@
+"""What the Devices panel says about one variable, and about its parts. A row is JSON data."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import FunctionType, MethodType
+from typing import Any
+
+from gpukit.placement import looking
+from gpukit.placement.parts import is_loader, is_optimizer, parts
+from gpukit.placement.record import Entry, entry_of, in_order, size_text
+from gpukit.placement.tree import Node, Tree, tree_of
+from gpukit.placement.walker import Found, Limits, walk
+
+Row = dict[str, Any]
+
+SHOWN_ODD = 3
+# Tighter than `where`, since the panel looks after every cell.
+LIMITS = Limits(width=2_000, objects=30_000, items=200_000)
+
+_CATEGORIES = (("module", looking.is_module), ("optimizer", is_optimizer), ("loader", is_loader))
+_NAMED_ROLES = frozenset({"buffer", "gradient", "state"})
+
+
+def row_of(name: str, value: object) -> Row | None:
+    """None for what the panel does not list: functions, classes, and other things that hold no tensor."""
+    if looking.is_tensor(value):
+        entry = entry_of(Found((name,), value, "root"))
+        dtype, shape, size = entry.description
+        return {
+            "name": name,
+            "category": "tensor",
+            "type": looking.type_name(value),
+            "devices": [str(entry.device)],
+            "details": [shape, dtype],
+            "size": size,
+            "expandable": looking.gradient_of(value) is not None,
+        }
+    if looking.is_a(value, FunctionType, MethodType, type):
+        return None
+    if next(parts(value), None) is None and not looking.is_module(value):
+        return None
+    return _holder_row(name, value)
+
+
+def _holder_row(name: str, value: object) -> Row | None:
+    result = walk({name: value}, LIMITS)
+    category = next((category for category, test in _CATEGORIES if test(value)), "other")
+    if category == "other" and not result.found:
+        return None
+    entries = [entry_of(found) for found in result.found]
+    counted = [entry for entry in entries if not entry.is_cpu_scalar] or entries
+    devices = in_order({entry.device for entry in counted})
+    row: Row = {
+        "name": name,
+        "category": category,
+        "type": looking.type_name(value),
+        "devices": [str(device) for device in devices],
+        "details": [looking.type_name(value), *_dtypes(counted)],
+        "size": size_text(total) if (total := sum(entry.nbytes for entry in entries)) else "",
+        "expandable": any(entry.dtype is not None for entry in entries),
+    }
+    if result.left_out:
+        row["note"] = result.left_out[0]
+    if len(devices) > 1:
+        tree = tree_of(name, value, LIMITS)
+        odd = list(_odd_parts(tree.root))
+        shown = [{"path": node.path, "devices": [str(device) for device in node.devices]} for node in odd[:SHOWN_ODD]]
+        row |= {"main": str(tree.main_device), "odd": shown, "moreOdd": len(odd) - len(shown)}
+    return row
+
+
+def _dtypes(entries: list[Entry]) -> list[str]:
+    """The one or two dtypes that hold the most."""
+    held: dict[object, int] = {}
+    for entry in entries:
+        if entry.dtype is not None:
+            held[entry.dtype] = held.get(entry.dtype, 0) + entry.nbytes
+    names = [str(dtype).removeprefix("torch.") for dtype in sorted(held, key=held.__getitem__, reverse=True)]
+    return [", ".join(names[:2]) + ", …" * (len(names) > 2)] if names else []
+
+
+def _odd_parts(node: Node) -> Iterator[Node]:
+    for child in node.children:
+        if child.odd:
+            yield child
+        elif child.holds_odd:
+            yield from _odd_parts(child)
+
+
+def children_of(tree: Tree, steps: Sequence[str], limit: int) -> tuple[list[Row], int]:
+    """The first parts one level below `steps`, and how many are left out. Odd parts get as much room again."""
+    node: Node | None = tree.root
+    for step in steps:
+        node = next((child for child in node.children if child.step == step), None) if node else None
+    if node is None:
+        return [], 0
+    later = (child for child in node.children[limit:] if (child.odd or child.holds_odd) and not node.odd)
+    shown = [*node.children[:limit], *islice(later, limit)]
+    return [_part_row(child, inside_odd=node.odd) for child in shown], len(node.children) - len(shown)
+
+
+def _part_row(node: Node, *, inside_odd: bool) -> Row:
+    if node.entry:
+        dtype, shape, _ = node.entry.description
+        details = [shape, dtype, node.role * (node.role in _NAMED_ROLES)]
+    else:
+        settings = node.settings.replace("in_features=", "").replace("out_features=", "")  # a sidebar is narrow
+        details = [f"{node.kind}({settings})" if settings else node.kind]
+    if node.same_as is not None:
+        details.append(f"same as {node.same_as}")
+    if node.unregistered and node.role == "attribute" and node.devices:
+        details.append("not moved by .to()")
+    return {
+        "step": node.step,
+        "name": node.label,
+        "devices": [str(device) for device in node.devices],
+        "details": [detail for detail in details if detail],
+        "size": size_text(node.nbytes) if node.nbytes else "",
+        "expandable": bool(node.children),
+        "isOdd": node.odd and not inside_odd,
+        "holdsOdd": node.holds_odd and not node.odd,
+    }

@@ -1,0 +1,119 @@
+/** The wiring. The extension draws and edits; every judgement is made in the kernel. */
+import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette, ISessionContextDialogs } from '@jupyterlab/apputils';
+import { IEditorTracker } from '@jupyterlab/fileeditor';
+import { ILauncher } from '@jupyterlab/launcher';
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
+import { ISettingRegistry } from '@jupyterlab/settingregistry';
+import { IStatusBar } from '@jupyterlab/statusbar';
+
+import { addCommands, COMMANDS } from './commands';
+import { Companion, IOptions } from './notebook/companion';
+import { followOpenedFiles } from './notebook/files';
+import { surroundingsOf } from './notebook/surroundings';
+import { DevicesPanel } from './panel/panel';
+import { reportFactory } from './report/renderer';
+import { DeviceStatus } from './status';
+
+const ID = 'jupyterlab-gpukit:plugin';
+
+function announcer(): (text: string) => void {
+  const region = document.body.appendChild(document.createElement('div'));
+  region.className = 'gpukit-Announcer';
+  region.setAttribute('aria-live', 'polite');
+  return text => region.replaceChildren(text);
+}
+
+async function activate(
+  app: JupyterFrontEnd,
+  notebooks: INotebookTracker,
+  rendermime: IRenderMimeRegistry,
+  registry: ISettingRegistry | null,
+  restorer: ILayoutRestorer | null,
+  palette: ICommandPalette | null,
+  launcher: ILauncher | null,
+  statusBar: IStatusBar | null,
+  dialogs: ISessionContextDialogs | null
+): Promise<void> {
+  let settings: ISettingRegistry.ISettings | undefined = undefined;
+  const options: IOptions = {
+    autoLoad: () => settings?.composite.autoLoad !== false,
+    foldTracebacks: () => settings?.composite.foldTracebacks !== false,
+    surroundingsOf: widget => surroundingsOf(app, dialogs, widget),
+    announce: announcer()
+  };
+  rendermime.addFactory(reportFactory(options.surroundingsOf));
+
+  const companions = new Map<NotebookPanel | null, Companion>();
+  const active = () => companions.get(notebooks.currentWidget);
+  const showPanel = () => void app.commands.execute(COMMANDS.showPanel);
+  const panel = new DevicesPanel(() => void app.commands.execute(COMMANDS.openTutorials));
+  const status = new DeviceStatus(showPanel);
+  const follow = () => {
+    panel.follow(active());
+    status.follow(active());
+    app.commands.notifyCommandChanged(COMMANDS.toggleSimulator);
+  };
+
+  addCommands(app, panel, active);
+  Object.values(COMMANDS).forEach(command => palette?.addItem({ command, category: 'gpukit' }));
+  launcher?.add({ command: COMMANDS.openTutorials, args: { isLauncher: true }, category: 'Other', rank: 10 });
+  app.shell.add(panel, 'right', { rank: 300, type: 'Devices' });
+  restorer?.add(panel, panel.id);
+  statusBar?.registerStatusItem(ID, {
+    item: status,
+    align: 'left',
+    rank: 2,
+    isActive: () => !!notebooks.currentWidget && app.shell.currentWidget === notebooks.currentWidget
+  });
+
+  // No kernel is greeted before the setting is known.
+  settings = await registry?.load(ID).catch(() => undefined);
+  settings?.changed.connect(() =>
+    companions.forEach(({ model }) => model.phase === 'off' && options.autoLoad() && model.channel.connect())
+  );
+
+  const accompany = (notebook: NotebookPanel) => {
+    const companion = new Companion(notebook, options);
+    companions.set(notebook, companion);
+    companion.model.stateChanged.connect(() => app.commands.notifyCommandChanged(COMMANDS.toggleSimulator));
+    notebook.disposed.connect(() => {
+      companions.delete(notebook);
+      companion.dispose();
+    });
+    if (!statusBar) {
+      // Notebook 7 has none.
+      const item = new DeviceStatus(showPanel);
+      item.follow(companion);
+      void notebook.revealed.then(
+        () => notebook.toolbar.insertBefore('kernelName', ID, item) || notebook.toolbar.addItem(ID, item)
+      );
+    }
+    follow();
+  };
+  notebooks.forEach(accompany);
+  notebooks.widgetAdded.connect((_, notebook) => accompany(notebook));
+  notebooks.currentChanged.connect(follow);
+  window.addEventListener('pagehide', () => panel.follow(undefined));
+  window.addEventListener('pageshow', follow);
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: ID,
+  description: 'A Devices panel for PyTorch, device mistakes explained in place, and one-click fixes.',
+  autoStart: true,
+  requires: [INotebookTracker, IRenderMimeRegistry],
+  optional: [ISettingRegistry, ILayoutRestorer, ICommandPalette, ILauncher, IStatusBar, ISessionContextDialogs],
+  activate
+};
+
+const files: JupyterFrontEndPlugin<void> = {
+  id: 'jupyterlab-gpukit:files',
+  description: 'Puts the cursor on the line of a file that a report opens.',
+  autoStart: true,
+  requires: [IEditorTracker],
+  activate: (_, editors: IEditorTracker) => followOpenedFiles(editors)
+};
+
+export default [plugin, files];

@@ -1,0 +1,170 @@
+/** What one notebook's kernel has said about itself. */
+import { ISessionContext, Notification } from '@jupyterlab/apputils';
+import { Signal } from '@lumino/signaling';
+
+import { IReport, readReport } from '../report/schema';
+import { Channel, IListener, Phase } from './channel';
+import { IInventory, IMemory, IMove, IPart, IRawProblem, IStatus, IVariable, News } from './protocol';
+
+export interface IProblem extends IRawProblem {
+  report: IReport;
+}
+
+/** One level of a variable's tree. A `stale` level is still shown while it is fetched again. */
+export interface ILevel {
+  rows: IPart[];
+  more: number;
+  limit: number;
+  stale: boolean;
+}
+
+export function keyOf(path: readonly string[]): string {
+  return JSON.stringify(path);
+}
+
+export class KernelModel implements IListener {
+  /** The phase, the status or the problems changed. */
+  readonly stateChanged = new Signal<this, void>(this);
+  /** Anything changed. */
+  readonly changed = new Signal<this, void>(this);
+  readonly channel: Channel;
+
+  phase: Phase = 'no-kernel';
+  failure = '';
+  status: IStatus | null = null;
+  switching = false;
+  problems: IProblem[] = [];
+  /** Null until the kernel has first listed them. */
+  variables: Map<string, IVariable> | null = null;
+  pending = 0;
+  moves: IMove[] = [];
+  moreMoves = 0;
+  memory: IMemory[] = [];
+  readonly levels = new Map<string, ILevel>();
+
+  private watching = false;
+  private toldWatching = false;
+  private askedForMore = false;
+  private readonly fetching = new Map<string, number>();
+
+  constructor(
+    readonly context: ISessionContext,
+    autoLoad: () => boolean
+  ) {
+    this.channel = new Channel(context, this, autoLoad);
+    this.channel.connect();
+  }
+
+  dispose(): void {
+    this.channel.dispose();
+    Signal.clearData(this);
+  }
+
+  get canSimulate(): boolean {
+    return this.phase === 'live' && !!this.status && (this.status.simulated || this.status.device !== 'cuda');
+  }
+
+  /** Say whether the panel shows this notebook. The kernel lists its variables only while it does. */
+  watch(on: boolean): void {
+    if (on !== this.watching) {
+      this.watching = on;
+      this.askedForMore = false;
+      this.channel.send({ type: 'watch', on });
+    }
+  }
+
+  simulate(on: boolean): void {
+    if (this.canSimulate && !this.switching) {
+      this.switching = true;
+      this.channel.send({ type: 'simulate', on });
+      this.announce();
+    }
+  }
+
+  /** Make sure that the first `limit` parts below `path` are known, or on their way. */
+  fetch(path: string[], limit: number): void {
+    const key = keyOf(path);
+    const level = this.levels.get(key);
+    if (!this.fetching.has(key) && (!level || level.stale || level.limit < limit)) {
+      this.fetching.set(key, limit);
+      this.channel.send({ type: 'children', path, limit });
+    }
+  }
+
+  isWatching(): boolean {
+    return (this.toldWatching = this.watching);
+  }
+
+  entered(phase: Phase, detail = ''): void {
+    this.phase = phase;
+    this.failure = detail;
+    // Requests that were on their way went to a comm that has closed.
+    this.fetching.clear();
+    this.askedForMore = this.switching = false;
+    if (phase !== 'live') {
+      this.status = this.variables = null;
+      this.problems = [];
+      this.moves = [];
+      this.memory = [];
+      this.levels.clear();
+    }
+    this.announce();
+  }
+
+  heard(news: News): void {
+    if ('viewer' in news && news.viewer !== this.channel.viewer) {
+      return;
+    }
+    if (news.type === 'hello') {
+      const told = news.opener === this.channel.viewer && this.toldWatching;
+      if (told !== this.watching) {
+        this.channel.send({ type: 'watch', on: this.watching });
+      }
+    } else if (news.type === 'state') {
+      this.status = news.status;
+      this.problems = news.problems.flatMap(problem => {
+        const { report } = readReport(problem.report);
+        return report ? [{ ...problem, report }] : [];
+      });
+      this.announce();
+    } else if (news.type === 'switched') {
+      this.switching = false;
+      const done = `The simulated GPU is ${news.on ? 'on' : 'off'}. Run the cells that choose a device again.`;
+      Notification.emit(news.refusal ?? done, news.refusal ? 'warning' : 'info', { autoClose: 6000 });
+      this.announce();
+    } else if (news.type === 'children') {
+      const key = keyOf(news.path);
+      this.levels.set(key, { rows: news.rows, more: news.more, limit: this.fetching.get(key) ?? 0, stale: false });
+      this.fetching.delete(key);
+      this.changed.emit();
+    } else if (news.type === 'inventory' && this.watching && (news.whole || this.variables)) {
+      this.takeStock(news);
+    }
+  }
+
+  private takeStock(news: IInventory): void {
+    const variables = new Map(news.whole ? [] : this.variables);
+    news.removed.forEach(name => variables.delete(name));
+    news.rows.forEach(row => variables.set(row.name, row));
+    this.variables = variables;
+    this.moves = news.moves;
+    this.moreMoves = news.moreMoves;
+    this.pending = news.pending;
+    this.memory = news.memory ?? this.memory;
+    if (news.fresh) {
+      this.levels.forEach(level => (level.stale = true));
+    } else {
+      this.askedForMore = false;
+    }
+    if (news.pending && !this.askedForMore) {
+      this.askedForMore = true;
+      this.channel.send({ type: 'more' });
+    }
+    this.changed.emit();
+  }
+
+  private announce(): void {
+    this.stateChanged.emit();
+    this.changed.emit();
+  }
+}

@@ -1,0 +1,183 @@
+/** The Devices panel, which follows the active notebook. */
+import { PathExt } from '@jupyterlab/coreutils';
+import { FilterBox, ReactWidget } from '@jupyterlab/ui-components';
+import { Message } from '@lumino/messaging';
+import React from 'react';
+
+import { Button, printable, Prose, useSignal } from '../elements';
+import { cardIcon } from '../icons';
+import { Phase } from '../kernel/channel';
+import { KernelModel } from '../kernel/model';
+import { Companion } from '../notebook/companion';
+import { groupsOf, IView } from './lines';
+import { Hardware, Moves, Problems, Section } from './sections';
+import { Tree } from './tree';
+
+const BUSY_AFTER_MS = 600;
+
+const LINES: Record<Phase, string> = {
+  'no-kernel': 'Select a Python kernel to see its devices.',
+  connecting: 'Waiting for the kernel…',
+  live: 'Waiting for the kernel…',
+  'not-python': 'This kernel is not Python. Select a Python kernel to see its devices.',
+  missing: "Install gpukit in this kernel's environment to see its devices.",
+  mismatch:
+    'This kernel and Jupyter have different versions of gpukit. Install the same in both, then restart the kernel.',
+  off: 'Automatic loading is off. Run `%load_ext gpukit` to see this kernel’s devices.',
+  unloaded: 'gpukit was unloaded. Run `%load_ext gpukit` to see this kernel’s devices.',
+  failed: 'gpukit could not start in this kernel. Reinstall it there, then restart the kernel.'
+};
+
+const REMEDIES: Partial<Record<Phase, string>> = {
+  missing: 'Check again',
+  failed: 'Try again',
+  off: 'Load for this kernel',
+  unloaded: 'Load again'
+};
+
+export class DevicesPanel extends ReactWidget {
+  private companion: Companion | undefined;
+  private readonly views = new WeakMap<Companion, IView>();
+
+  constructor(private readonly openTutorials: () => void) {
+    super();
+    this.id = 'gpukit-panel';
+    this.title.icon = cardIcon;
+    this.title.caption = 'Devices';
+    this.addClass('gpukit');
+    this.addClass('gpukit-Panel');
+    this.node.tabIndex = -1;
+    this.node.setAttribute('role', 'region');
+    this.node.setAttribute('aria-label', 'Devices');
+  }
+
+  follow(companion: Companion | undefined): void {
+    if (companion !== this.companion) {
+      this.companion?.model.watch(false);
+      this.companion = companion;
+      this.watch();
+    }
+  }
+
+  processMessage(message: Message): void {
+    super.processMessage(message);
+    if (['after-show', 'after-hide', 'after-attach', 'after-detach'].includes(message.type)) {
+      this.watch();
+    } else if (message.type === 'activate-request') {
+      this.node.focus();
+    }
+  }
+
+  protected render(): JSX.Element | null {
+    const { companion } = this;
+    if (!this.isVisible) {
+      return null;
+    }
+    if (!companion) {
+      return (
+        <>
+          <h2>Devices</h2>
+          <Calm text="Open a Python notebook to see where its tensors are.">
+            <Button onClick={this.openTutorials}>Open the tutorials</Button>
+          </Calm>
+        </>
+      );
+    }
+    const view = this.views.get(companion) ?? { filter: '', open: new Map(), limits: new Map() };
+    this.views.set(companion, view);
+    return <Contents key={companion.panel.id} companion={companion} view={view} />;
+  }
+
+  private watch(): void {
+    this.companion?.model.watch(this.isVisible);
+    this.update();
+  }
+}
+
+function Calm({ text, children }: { text: string; children?: React.ReactNode }): JSX.Element {
+  return (
+    <div className="gpukit-Calm">
+      <p role="status">
+        <Prose text={text} />
+      </p>
+      {children}
+    </div>
+  );
+}
+
+/** Whether the kernel has been busy for long enough to be worth saying. */
+function useBusy({ context }: KernelModel): boolean {
+  const [busy, setBusy] = React.useState(false);
+  React.useEffect(() => {
+    let timer: number | undefined;
+    const look = () => {
+      clearTimeout(timer);
+      if (context.session?.kernel?.status === 'busy') {
+        timer = setTimeout(() => setBusy(true), BUSY_AFTER_MS);
+      } else {
+        setBusy(false);
+      }
+    };
+    look();
+    context.statusChanged.connect(look);
+    return () => {
+      clearTimeout(timer);
+      context.statusChanged.disconnect(look);
+    };
+  }, [context]);
+  return busy;
+}
+
+function Contents({ companion, view }: { companion: Companion; view: IView }): JSX.Element {
+  const { model, panel } = companion;
+  useSignal(model.changed);
+  useSignal(companion.problemsChanged);
+  useSignal(panel.context.pathChanged);
+  const busy = useBusy(model);
+  const remedy = REMEDIES[model.phase];
+  const phase = model.phase === 'no-kernel' && !model.context.isReady ? 'connecting' : model.phase;
+  return (
+    <>
+      <h2>
+        Devices <span title={panel.context.path}>{PathExt.basename(panel.context.path)}</span>
+      </h2>
+      {model.status ? (
+        <div className="gpukit-Panel-content">
+          <Hardware model={model} />
+          <Problems companion={companion} />
+          {model.status.device && <Moves model={model} />}
+          <Variables model={model} view={view} busy={busy} />
+        </div>
+      ) : (
+        <Calm text={LINES[phase]}>
+          {model.failure && <code className="gpukit-quiet">{printable(model.failure)}</code>}
+          {remedy && <Button onClick={() => model.channel.connect(true)}>{remedy}</Button>}
+        </Calm>
+      )}
+      {busy && model.status && (
+        <div className="gpukit-Panel-busy" role="status">
+          The kernel is busy. This updates after each cell.
+        </div>
+      )}
+    </>
+  );
+}
+
+function Variables({ model, view, busy }: { model: KernelModel; view: IView; busy: boolean }): JSX.Element {
+  const [filter, setFilter] = React.useState(view.filter);
+  const { variables, pending } = model;
+  const groups = React.useMemo(() => groupsOf(variables?.values() ?? [], filter), [variables, filter]);
+  const onFilter = React.useCallback((_: unknown, query = '') => setFilter((view.filter = query)), [view]);
+  const nothing =
+    !variables || pending ? 'Looking…' : variables.size ? 'Nothing matches the filter.' : 'No tensors or modules yet.';
+  return (
+    <Section title="Variables" aside={variables && pending ? 'updating…' : undefined}>
+      {(!!variables?.size || filter) && (
+        <div className="gpukit-Filter">
+          <FilterBox placeholder="Filter variables" initialQuery={view.filter} updateFilter={onFilter} />
+        </div>
+      )}
+      {groups.length ? <Tree groups={groups} model={model} view={view} busy={busy} /> : <Calm text={nothing} />}
+    </Section>
+  );
+}

@@ -1,0 +1,68 @@
+/** An edit as removed and added lines, with what differs within them emphasised. */
+import React from 'react';
+
+import { printable } from '../elements';
+import { IEdit } from './schema';
+
+export function linesOf(edit: IEdit): { before: string[]; after: string[] } {
+  return { before: edit.old.split('\n'), after: edit.new ? edit.new.split('\n') : [] };
+}
+
+/** How many items two lists share at their start, and how many more at their end. */
+export function sharedEnds<T>(one: ArrayLike<T>, other: ArrayLike<T>): [number, number] {
+  const most = Math.min(one.length, other.length);
+  let head = 0;
+  let tail = 0;
+  while (head < most && one[head] === other[head]) {
+    head++;
+  }
+  while (head + tail < most && one[one.length - 1 - tail] === other[other.length - 1 - tail]) {
+    tail++;
+  }
+  return [head, tail];
+}
+
+function emphasised(line: string, twin: string | undefined): React.ReactNode {
+  if (twin === undefined) {
+    return printable(line);
+  }
+  const words = (text: string) => printable(text).match(/[\p{L}\p{N}_]+|[^]/gu) ?? [];
+  const own = words(line);
+  const [head, tail] = sharedEnds(own, words(twin));
+  const middle = own.slice(head, own.length - tail).join('');
+  return (
+    <>
+      {own.slice(0, head).join('')}
+      {middle && <b>{middle}</b>}
+      {own.slice(own.length - tail).join('')}
+    </>
+  );
+}
+
+export function Diff({ edit }: { edit: IEdit }): JSX.Element {
+  const { before, after } = linesOf(edit);
+  const filled = [...before, ...after].filter(line => line.trim());
+  const indent = filled.reduce((least, line) => Math.min(least, line.search(/\S/)), Infinity);
+  const [head, tail] = sharedEnds(before, after);
+  const cut = (lines: string[], from: number, to?: number) => lines.slice(from, to).map(line => line.slice(indent));
+  const removed = cut(before, head, before.length - tail);
+  const added = cut(after, head, after.length - tail);
+  const twins = (lines: string[]) => (removed.length === added.length ? lines : []);
+  const rows = (Tag: 'span' | 'del' | 'ins', sign: string, word: string, lines: string[], others: string[] = []) =>
+    lines.map((line, index) => (
+      <Tag key={index} className="gpukit-Diff-line">
+        <span className="gpukit-Diff-sign" role="img" aria-label={word}>
+          {sign}
+        </span>
+        <span>{emphasised(line, others[index])}</span>
+      </Tag>
+    ));
+  return (
+    <div className="gpukit-Code gpukit-Diff">
+      {rows('span', ' ', 'unchanged:', cut(before, 0, head))}
+      {rows('del', '−', 'remove:', removed, twins(added))}
+      {rows('ins', '+', 'add:', added, twins(removed))}
+      {rows('span', ' ', 'unchanged:', cut(before, before.length - tail))}
+    </div>
+  );
+}

@@ -1,0 +1,144 @@
+/** A report as it appears in a cell. */
+import React from 'react';
+
+import { Badges, counted, Icon, printable, Prose } from '../elements';
+import { failureIcon, warningIcon } from '../icons';
+import { Stamps } from '../kernel/protocol';
+import { ISurroundings } from '../notebook/surroundings';
+import { Actions } from './actions';
+import { Diff } from './diff';
+import { IEdit, IPlace, IReport, ISide, ISite, labelOf } from './schema';
+
+const SHOWN_CULPRITS = 4;
+const SHOWN_EDITS = 4;
+
+type Go = (place: IPlace) => void;
+
+interface IProps {
+  report: IReport;
+  stamps: Stamps;
+  trusted: boolean;
+  surroundings: ISurroundings;
+}
+
+export function ReportView({ report, stamps, trusted, surroundings }: IProps): JSX.Element {
+  const [refusal, refuse] = React.useState('');
+  const go: Go = place => void surroundings.reveal(place).then(reason => refuse(reason ?? ''));
+  const { severity, site, fix, culprits, counterpart } = report;
+  const warning = severity === 'warning';
+  const sides = [...culprits.slice(0, SHOWN_CULPRITS), ...(counterpart ? [counterpart] : [])];
+  const diffs = (edits: IEdit[]) =>
+    edits.map((edit, index) => (
+      <div key={index} className="gpukit-Report-located">
+        <Link place={edit} go={go} />
+        <Diff edit={edit} />
+      </div>
+    ));
+  return (
+    <div className="gpukit-Report" data-severity={severity} role="group" aria-label={`gpukit ${severity} report`}>
+      <div className="gpukit-Report-headline">
+        <Icon icon={warning ? warningIcon : failureIcon} />
+        <span>
+          {warning && 'Warning: '}
+          <Prose text={report.message} />
+        </span>
+      </div>
+      <ul className="gpukit-Report-sides">
+        {sides.map((side, index) => (
+          <Side key={index} side={side} isCulprit={side !== counterpart} go={go} />
+        ))}
+        {culprits.length > SHOWN_CULPRITS && (
+          <li className="gpukit-quiet">and {counted(culprits.length - SHOWN_CULPRITS, 'other')}</li>
+        )}
+      </ul>
+      {site && <Site site={site} go={go} />}
+      {report.notes.length > 0 && (
+        <div>
+          {report.notes.map((note, index) => (
+            <div key={index}>
+              <Prose text={note} />
+            </div>
+          ))}
+        </div>
+      )}
+      {fix && (
+        <div className="gpukit-Report-fix">
+          <div>
+            <strong>Fix:</strong> <Prose text={fix.description} />
+          </div>
+          {diffs(fix.edits.slice(0, SHOWN_EDITS))}
+          {fix.edits.length > SHOWN_EDITS && (
+            <details>
+              <summary>{counted(fix.edits.length - SHOWN_EDITS, 'more edit')}</summary>
+              {diffs(fix.edits.slice(SHOWN_EDITS))}
+            </details>
+          )}
+          {fix.edits.length > 0 && <Actions {...{ edits: fix.edits, stamps, trusted, surroundings, go, refuse }} />}
+        </div>
+      )}
+      {refusal && (
+        <div className="gpukit-Odd gpukit-Report-refusal" role="alert">
+          <Icon icon={warningIcon} />
+          {printable(refusal)}
+        </div>
+      )}
+    </div>
+  );
+}
+
+/** What stands in for a report that cannot be read: the reason, and its plain text if it has any. */
+export function Unreadable({ trouble, plain }: { trouble: string; plain: unknown }): JSX.Element {
+  return (
+    <div className="gpukit-Report" data-severity="unknown" role="group" aria-label="gpukit report">
+      {typeof plain === 'string' && plain && (
+        <div className="gpukit-Report-plain">{plain.split('\n').map(printable).join('\n')}</div>
+      )}
+      <div className="gpukit-quiet">{trouble}</div>
+    </div>
+  );
+}
+
+function Link({ place, go }: { place: IPlace; go: Go }): JSX.Element {
+  return (
+    <button type="button" className="gpukit-Link" title={place.file ?? 'Go to this line'} onClick={() => go(place)}>
+      {printable(labelOf(place))}
+    </button>
+  );
+}
+
+function Side({ side, isCulprit, go }: { side: ISide; isCulprit: boolean; go: Go }): JSX.Element | null {
+  if (!side.device && !side.origin) {
+    return null;
+  }
+  return (
+    <li data-culprit={isCulprit}>
+      <code>{printable(side.name)}</code> {side.device && <Badges devices={[side.device]} />}{' '}
+      {side.origin && (
+        <span className="gpukit-quiet">
+          from <Link place={side.origin} go={go} />
+        </span>
+      )}
+    </li>
+  );
+}
+
+function Site({ site, go }: { site: ISite; go: Go }): JSX.Element {
+  const chars = Array.from(site.source);
+  const [start, end] = site.span ?? [chars.length, chars.length];
+  const piece = (from: number, to?: number) => printable(chars.slice(from, to).join(''));
+  return (
+    <div className="gpukit-Report-located">
+      <span className="gpukit-quiet">
+        in {site.function && `${printable(site.function)}(), `}
+        <Link place={site} go={go} />
+      </span>
+      {site.source.trim() && (
+        <div className="gpukit-Code gpukit-Report-source">
+          {piece(0, start).trimStart()}
+          {piece(start, end) && <mark>{piece(start, end)}</mark>}
+          {piece(end).trimEnd()}
+        </div>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,58 @@
+/** The status-bar item: the active notebook's device. */
+import { ReactWidget } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import { counted, Icon, useSignal } from './elements';
+import { cardIcon, warningIcon } from './icons';
+import { Companion } from './notebook/companion';
+
+export class DeviceStatus extends ReactWidget {
+  private companion: Companion | undefined;
+
+  constructor(private readonly showPanel: () => void) {
+    super();
+    this.addClass('gpukit');
+  }
+
+  follow(companion: Companion | undefined): void {
+    this.companion = companion;
+    this.update();
+  }
+
+  protected render(): JSX.Element | null {
+    return this.companion ? <Item companion={this.companion} onClick={this.showPanel} /> : null;
+  }
+}
+
+function Item({ companion, onClick }: { companion: Companion; onClick: () => void }): JSX.Element | null {
+  useSignal(companion.problemsChanged);
+  const { status } = companion.model;
+  if (!status?.device) {
+    return null; // a notebook that does not use PyTorch is left alone
+  }
+  const name = status.gpus === 0 ? status.device : status.gpus === 1 ? 'cuda:0' : `cuda:0–${status.gpus - 1}`;
+  const text = status.simulated ? `${name} (simulated)` : name;
+  const problems = companion.problems.length;
+  const meaning = status.simulated
+    ? 'The GPU is simulated: everything runs on the CPU.'
+    : 'The best device of this kernel.';
+  return (
+    <button
+      type="button"
+      className="gpukit-Status"
+      data-simulated={status.simulated}
+      title={`${meaning} Show the Devices panel.`}
+      aria-label={`Device: ${text}${problems ? `, ${counted(problems, 'problem')}` : ''}`}
+      onClick={onClick}
+    >
+      <Icon icon={cardIcon} />
+      {text}
+      {problems > 0 && (
+        <>
+          <Icon icon={warningIcon} />
+          {problems}
+        </>
+      )}
+    </button>
+  );
+}
