@@ -39,7 +39,8 @@ def hand_out(folder: Path, *, solutions: bool = False) -> Handout:
     sources = originals()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder.")
-    written, kept = [], []
+    written: list[Path] = []
+    kept: list[Path] = []
     for source in sources:
         solved = source.read_text(encoding="utf-8")
         copies = {folder / source.name: _unsolved(solved)} | (

@@ -38,7 +38,9 @@ class Annotations:
             (rich, Placement, _placement),
             (formatter.mimebundle_formatter, Report, bundle),
         ]
-        self._replaced = [formatter.for_type(kind, printer) for formatter, kind, printer in self._printers]
+        self._replaced = [formatter.pop(kind, None) for formatter, kind, _ in self._printers]
+        for formatter, kind, printer in self._printers:
+            formatter.for_type(kind, printer)
 
     def remove(self) -> None:
         for (formatter, kind, printer), earlier in zip(self._printers, self._replaced, strict=True):

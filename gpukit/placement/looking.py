@@ -5,6 +5,7 @@ any attribute of a tensor subclass. These functions go to the interpreter's and 
 """
 
 import functools
+import math
 import site
 import sys
 import sysconfig
@@ -151,13 +152,16 @@ def facts(tensor: Any) -> Facts:
         device = get["device"](tensor)
     with torch._C.DisableTorchFunction():
         dtype = get["dtype"](tensor)
-        if is_a(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if is_a(tensor, torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):
             return Facts(device, dtype, None, 0)
         shape = None if get["is_nested"](tensor) else tuple(get["shape"](tensor))
         base: Any = torch._C.TensorBase
         layout = get["layout"](tensor)
-        methods = () if layout is torch.strided else _SPARSE_PARTS.get(str(layout), ())
-        stored = [getattr(base, method)(tensor) for method in methods] or [tensor]
+        if layout is torch.strided and shape is not None:
+            # An expanded dimension repeats one element, and takes no room.
+            sizes = (size if step else min(size, 1) for size, step in zip(shape, base.stride(tensor), strict=True))
+            return Facts(device, dtype, shape, math.prod(sizes) * dtype.itemsize)
+        stored = [getattr(base, method)(tensor) for method in _SPARSE_PARTS.get(str(layout), ())] or [tensor]
         return Facts(device, dtype, shape, sum(base.numel(part) * base.element_size(part) for part in stored))
 
 

@@ -63,7 +63,7 @@ def _calls_gpukit(function: ast.expr, frame: FrameType) -> bool:
     """False for a call that only leads here, such as `list(map(where, models))`."""
     name = function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
     alias = frame.f_globals.get(name)
-    name = alias.__name__ if type(alias) is type(_calls_gpukit) else name  # type: ignore[union-attr]
+    name = alias.__name__ if type(alias) is type(_calls_gpukit) else name
     return name in {"where", "assert_same_device"}
 
 

@@ -4,7 +4,7 @@ import functools
 import gc
 import json
 import sys
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
@@ -19,12 +19,13 @@ Role = Literal[
 ]
 
 MAX_ITEMS = 2_000_000
+CAPTURES = " -> "
 # A loader that delivers its batches on a device stores that device, and any tensors it preloaded, under these names.
 DELIVERS_TO = "_gpukit_delivers_to"
 PRELOADED = "_gpukit_preloaded"
 
 _ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, bytearray, range, slice, ModuleType)))
-_VIEWS = (type({}.values()), type({}.items()), type(OrderedDict().values()), type(OrderedDict().items()))
+_VIEWS: tuple[type, ...] = (type({}.values()), type({}.items()))
 _SIZED: tuple[Any, ...] = (list, tuple, dict, deque, set, frozenset, *_VIEWS)
 # These hold no user data, but lead to the kernel, and from there to every variable it has.
 _PLUMBING = frozenset(
@@ -81,6 +82,7 @@ def _readers(with_torch: bool) -> tuple[tuple[type, Callable[[Any], Iterator[Par
             (torch.nn.Module, _module),
             (torch.optim.Optimizer, _optimizer),
             (torch.utils.data.DataLoader, _loader),
+            (torch.nn.utils.rnn.PackedSequence, _packed),
             (np.ndarray, _array),
             (np.generic, _nothing),
         ]
@@ -113,7 +115,7 @@ def _key(key: object, depth: int = 0) -> str:
     if key is None or type(key) is bool or type(key) is float or type(key) is bytes:
         return repr(key)
     if is_a(key, int) and int.bit_length(key) < 256:  # type: ignore[arg-type]
-        return int.__repr__(key)  # type: ignore[arg-type]
+        return int.__repr__(key)
     if type(key) is tuple and len(key) <= 8 and depth < 3:
         return f"({', '.join(_key(item, depth + 1) for item in key)}{',' * (len(key) == 1)})"
     return f"<{looking.type_name(key)}>"
@@ -174,6 +176,11 @@ def _tuple(obj: Any) -> Iterator[Part]:
     return _sequence(tuple, obj)
 
 
+def _packed(sequence: Any) -> Iterator[Part]:
+    # Its batch sizes have to be on the CPU wherever its data is, so they say nothing about placement.
+    return (part for part in _tuple(sequence) if part.step != ".batch_sizes")
+
+
 def _array(obj: Any) -> Iterator[Part]:
     import numpy as np
 
@@ -197,12 +204,12 @@ def _wrapper(obj: Any) -> Iterator[Part]:
 
 def _function(function: FunctionType) -> Iterator[Part]:
     for name, value in _holders(captured(function)):
-        yield Part(f" -> {name}", value, "capture")
+        yield Part(CAPTURES + name, value, "capture")
     yield from _named(attributes(function), "capture")
 
 
 def _method(method: MethodType) -> Iterator[Part]:
-    yield Part(" -> self", method.__self__, "capture")
+    yield Part(f"{CAPTURES}self", method.__self__, "capture")
     yield from parts(method.__func__)
 
 
@@ -246,6 +253,9 @@ def _module(module: Any) -> Iterator[Part]:
                 step = f".{registry}[{_key(name)}]"
             yield Part(step, value, role)
     plain = {name: held[name] for name in list(held) if name not in _module_machinery() and type(name) is str}
+    if plain and type(parameters := held.get("_parameters")) is dict:
+        # spectral_norm, pruning and weight_norm compute `weight` afresh before each call, from these parameters.
+        plain = {k: v for k, v in plain.items() if f"{k}_orig" not in parameters and f"{k}_g" not in parameters}
     yield from _named(_class_level(type(module)) | plain)
 
 
@@ -265,7 +275,7 @@ def _optimizer(optimizer: Any) -> Iterator[Part]:
         for position, parameter in enumerate(parameters if type(parameters) is list else ()):
             numbers.setdefault(id(parameter), len(numbers))
             yield Part(f'.param_groups[{index}]["params"][{position}]', parameter, "parameter")
-    for key, values in list(dict.items(state)) if is_a(state, dict) else ():  # type: ignore[arg-type]
+    for key, values in list(dict.items(state)) if is_a(state, dict) else ():
         owner = f"<param {numbers[id(key)]}>" if id(key) in numbers else _key(key)
         for part in parts(values) if is_a(values, dict) else (Part("", values, "state"),):
             yield Part(f".state[{owner}]{part.step}", part.value, "state")
@@ -278,6 +288,6 @@ def _loader(loader: Any) -> Iterator[Part]:
     if DELIVERS_TO in held:
         yield Part("", held[DELIVERS_TO], "delivery")
         for part in parts(held.get(PRELOADED)):
-            yield Part(f" -> preloaded{part.step}", part.value, "dataset")
+            yield Part(f".<preloaded>{part.step}", part.value, "dataset")
     elif "dataset" in held:
         yield Part(".dataset", held["dataset"], "dataset")

@@ -6,7 +6,9 @@ import warnings
 from types import FrameType
 from typing import Any
 
+from gpukit.placement.looking import home, type_name
 from gpukit.placement.naming import named_arguments, variables_in_sight
+from gpukit.placement.parts import CAPTURES
 from gpukit.placement.record import Entry, main_device, placement_of
 from gpukit.placement.walker import Found, walk
 from gpukit.report import Counterpart, Culprit, Fix, Report, Site, printable
@@ -39,6 +41,8 @@ def assert_same_device(*objects: object, **named: object) -> None:
 
 
 def _check(caller: FrameType, objects: tuple[object, ...], named: dict[str, object]) -> Report | None:
+    if any(type_name(obj) == "device" and home(type(obj)) == "torch" for obj in (*objects, *named.values())):
+        raise TypeError("assert_same_device compares objects, not devices: use `where(...).devices == {device}`")
     result = walk(named_arguments(caller, objects, named) if objects or named else variables_in_sight(caller))
     placement = placement_of(result)
     if not placement.mixed:
@@ -48,9 +52,9 @@ def _check(caller: FrameType, objects: tuple[object, ...], named: dict[str, obje
     counted = [pair for pair in zip(result.found, placement.entries, strict=True) if not pair[1].is_cpu_scalar]
     expected = main_device(placement.entries)
     groups = _groups(counted)
-    strays = {name: entry for name, entry in groups.items() if entry.device != expected}
+    strays = {_own_name(path): entry for path, entry in groups.items() if entry.device != expected}
     name, first = next(iter(strays.items()))
-    other = next(name for name, entry in groups.items() if entry.device == expected)
+    other = next(_own_name(path) for path, entry in groups.items() if entry.device == expected)
     others = list(strays)[1:]
     notes = []
     if others:
@@ -80,22 +84,30 @@ def _groups(counted: list[tuple[Found, Entry]]) -> dict[str, Entry]:
             devices.setdefault(found.steps[:end], set()).add(entry.device)
     groups: dict[str, Entry] = {}
     for found, entry in counted:
-        prefixes = (found.steps[:end] for end in range(1, len(found.steps) + 1))
+        # A function is not itself on a device: name what it captured.
+        shortest = max((end for end, step in enumerate(found.steps, 1) if step.startswith(CAPTURES)), default=1)
+        prefixes = (found.steps[:end] for end in range(shortest, len(found.steps) + 1))
         groups.setdefault("".join(next((each for each in prefixes if len(devices[each]) == 1), found.steps)), entry)
     return groups
+
+
+def _own_name(path: str) -> str:
+    return path.rpartition(CAPTURES)[2]
 
 
 def _advice(name: str, entry: Entry, expected: str) -> str:
     if entry.device.type == "meta":
         return f"`{name}` has no values yet: create or load it on {expected}."
-    if " -> " in name:
-        function, _, captured = name.rpartition(" -> ")
-        return f"check that `{function}` should still use `{captured}`, and pass it what it needs as an argument."
+    if CAPTURES in entry.path:
+        function = _own_name(entry.path.rpartition(CAPTURES)[0])
+        return f"check that `{function}` should still use `{name}`, and pass it what it needs as an argument."
     if entry.unregistered:
         return "register it: a tensor with `register_buffer`, layers with `nn.ModuleList` or `nn.ModuleDict`."
+    if ".dataset" in entry.path or entry.role == "delivery":
+        return f"move each batch to {expected} as it comes, or use `gpukit.to(loader, device)`."
     if entry.role == "state":
         return "move the model first, then create the optimizer and load its state."
-    return f"move `{name}` to {expected}; for a loader, move each batch."
+    return f"move `{name}` to {expected}."
 
 
 def _site(frame: FrameType) -> Site:

@@ -1,0 +1,35 @@
+"""The MNIST lesson, as a newcomer meets it in JupyterLab."""
+
+import re
+
+from playwright.sync_api import expect
+
+from gpukit.cli.handout import hand_out
+
+
+def test_the_mnist_lesson_runs_to_its_end_with_a_report_and_a_live_widget(lab):
+    lab.open(hand_out(lab.folder).lessons[1])
+    lab.run_all()
+    sources = lab.sources()
+
+    def cell_with(text):
+        return lab.show(next(index for index, source in enumerate(sources) if text in source))
+
+    expect(cell_with("gpu_net = copy.deepcopy").locator(".gpukit-module")).to_contain_text("cuda:0")
+
+    last_output = cell_with("loss(gpu_images, gpu_labels).backward()").locator(".jp-OutputArea-child").last
+    expect(last_output).to_contain_text(re.compile(r"net is on cpu"))
+    expect(last_output.get_by_role("button", name="Apply fix")).to_be_enabled()
+
+    trained = cell_with('trange(4, desc="epochs")').locator(".jp-OutputArea")
+    expect(trained).to_contain_text(re.compile(r"accuracy 9[5-9]\.\d%"))
+
+    widget = cell_with("gpukit.panel()").locator(".gpukit-widget")
+    expect(widget.locator("summary", has_text="gpu_net").first).to_contain_text("cuda:0")
+    widget.get_by_placeholder("name, type or device").fill("fresh")
+    expect(widget).to_contain_text("Nothing matches the filter.")
+    lab.execute("fresh = torch.ones(3, device=device)")
+    expect(cell_with("gpukit.panel()").locator(".gpukit-objects")).to_contain_text(re.compile(r"fresh\scuda:0"))
+    widget.get_by_text("Latest reports (1)").click()
+    expect(widget.locator(".gpukit-report")).to_be_visible()
+    expect(widget.locator(".gpukit-report")).to_contain_text("net is on cpu")

@@ -1,0 +1,65 @@
+import html
+import re
+import weakref
+
+import pytest
+from ipywidgets.widgets import widget
+
+import gpukit
+
+
+def text(part):
+    return html.unescape(re.sub("<[^>]*>", "", part.value)).replace("\u2002", " ")
+
+
+@pytest.fixture
+def panel(shell):
+    before = set(widget._instances)
+    shell.run_cell("import torch, gpukit\npanel = gpukit.panel()", store_history=True).raise_error()
+    yield shell.user_ns["panel"]
+    shell.run_cell("panel.close()")
+    assert set(widget._instances) == before, "a widget's comm leaked"
+
+
+def test_it_follows_the_cells(shell, panel, gpu):
+    assert text(panel.objects) == "No tensors or modules yet."
+    shell.run_cell("x = torch.ones(2)\nnet = torch.nn.Linear(2, 2)")
+    assert text(panel.objects).startswith("cpu 2 variablesx cpu float32 · [2] · 8 B")
+    shell.run_cell("x = x.cuda()\nnet.cuda().mask = torch.ones(2)")
+    assert text(panel.objects).startswith("⚠ on several devices 1 variablenet cuda:0 cpu")
+    assert "cuda:0 1 variablex cuda:0" in text(panel.objects)
+
+
+def test_it_lists_the_latest_report_first(shell, panel, gpu):
+    for name in ("first", "second"):
+        shell.run_cell(f"{name} = torch.ones(2)\n{name} + torch.ones(2).cuda()", store_history=True)
+    assert text(panel.reports).index("second") < text(panel.reports).index("first")
+    assert panel.tabs.titles[1] == "Latest reports (2)"
+
+
+def test_the_filter(shell, panel):
+    shell.run_cell("apples, pears = torch.ones(1), torch.ones(1)")
+    panel.filter.value = "PEAR"
+    assert "pears" in text(panel.objects)
+    assert "apples" not in text(panel.objects)
+    panel.filter.value = "plum"
+    assert text(panel.objects) == "Nothing matches the filter."
+
+
+def test_it_keeps_no_tensor_alive(shell, panel):
+    shell.run_cell("x = torch.ones(2)")
+    watched = weakref.ref(shell.user_ns["x"])
+    del shell.user_ns["x"]
+    assert watched() is None
+
+
+def test_a_rerun_cell_shows_the_same_panel_and_a_closed_one_stops(shell, panel):
+    assert gpukit.panel() is panel
+    panel.close()
+    shell.run_cell("x = torch.ones(2)")
+    assert text(panel.objects) == "No tensors or modules yet."
+
+
+def test_outside_a_notebook_it_says_what_to_use():
+    with pytest.raises(RuntimeError, match="needs a notebook"):
+        gpukit.panel()

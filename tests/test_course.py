@@ -1,0 +1,79 @@
+"""The lessons' shape and stored outputs. tutorials/conftest.py runs them."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+from nbformat.v4 import new_code_cell, new_notebook
+
+from gpukit.exercises import check
+from gpukit.report import MIME_TYPE
+
+TUTORIALS = Path(__file__).parent.parent / "tutorials"
+LESSONS = sorted(TUTORIALS.glob("*.ipynb"))
+
+
+def tagged(lesson, tag):
+    return [cell for cell in nbformat.read(lesson, 4).cells if tag in cell.metadata.get("tags", ())]
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
+class TestEachLesson:
+    def test_every_mistake_gets_its_report_last(self, lesson):
+        cells = tagged(lesson, "raises-exception")
+        assert cells
+        for cell in cells:
+            assert [output.output_type for output in cell.outputs][-2:] == ["error", "display_data"]
+            assert cell.outputs[-1].data[MIME_TYPE]["culprits"]
+
+    def test_exercises_start_wrong_and_solutions_are_right(self, lesson):
+        exercises, solutions = tagged(lesson, "exercise"), tagged(lesson, "solution")
+        assert len(exercises) == len(solutions) in (3, 4)
+        for index, (exercise, solution) in enumerate(zip(exercises, solutions, strict=True), 1):
+            number = f"{int(lesson.name[:2])}.{index}"
+            assert exercise.outputs[-1].text.startswith(f"✗ {number} is not right yet.")
+            assert [output.text for output in solution.outputs] == [f"✓ {number} is right.\n"]
+
+    def test_it_holds_no_local_path_warning_or_dead_link(self, lesson):
+        text = lesson.read_text(encoding="utf-8")
+        assert not re.findall(
+            r"(?:/home|/root|/Users|/work|/tmp|~)/\S*|\"stderr\"", re.sub(r'"image/png": .*', "", text)
+        )
+        assert all((TUTORIALS / name).exists() for name in re.findall(r"\]\((\S+\.ipynb)\)", text))
+
+
+def test_a_cell_that_stops_failing_or_changes_its_report_breaks_the_build(tmp_path):
+    shutil.copy(TUTORIALS / "conftest.py", tmp_path)
+    stale = nbformat.v4.new_output("display_data", {MIME_TYPE: {"kind": "any"}, "text/plain": "the old text"})
+    cells = [new_code_cell("1", metadata={"tags": ["raises-exception"]}), new_code_cell("2", outputs=[stale])]
+    nbformat.write(new_notebook(cells=cells), tmp_path / "lesson.ipynb")
+    run = subprocess.run([sys.executable, "-m", "pytest", "--nbval-lax"], cwd=tmp_path, capture_output=True, text=True)
+    assert "2 failed" in run.stdout
+    assert "meant to fail, and did not" in run.stdout
+    assert "The report has changed" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("number", "answer", "hint"),
+    [
+        ("1.1", lambda x: x + 0.1 * torch.randn(x.shape).cuda(), "Device mismatch"),
+        ("1.1", lambda x: x, "spread of 0.1"),
+        ("5.1", lambda codes: torch.tensor([[0, 5, 6], [0, 1, 2]]).to(codes.device), "still copies"),
+        ("8.2", lambda table: table[0].cpu(), "device is cpu"),
+        ("8.2", lambda table: None, "returned a NoneType"),
+        ("8.3", lambda model: 1 / 0, "It raised ZeroDivisionError"),
+    ],
+)
+def test_near_misses_get_a_hint(gpu, capsys, number, answer, hint):
+    check(number, answer)
+    assert re.match(f"✗ {number} is not right yet.*{hint}", capsys.readouterr().out)
+
+
+def test_an_unknown_exercise_is_named():
+    with pytest.raises(ValueError, match=r"no exercise '9\.9'"):
+        check("9.9", print)
