@@ -40,6 +40,11 @@ def unit_of(code: CodeType, record: Record) -> Unit | None:
     return record.find(text) or _file(None if _CELL.match(filename) else filename, text)
 
 
+def file_unit(filename: str) -> Unit | None:
+    text = "".join(linecache.getlines(filename))
+    return _file(filename, text) if 0 < len(text) <= MAX_FILE_CHARACTERS else None
+
+
 @lru_cache(maxsize=64)
 def _file(filename: str | None, text: str) -> Unit:
     return Unit(text, file=filename)

@@ -1,0 +1,1 @@
+"""One module for each family of causes. Each cause returns a `Finding`, or None if it does not apply."""

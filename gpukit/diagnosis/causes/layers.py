@@ -1,0 +1,253 @@
+"""Modules that were never moved, or that got a layer after their move."""
+
+import ast
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis.bindings import is_local
+from gpukit.diagnosis.causes.tensors import origin, subject
+from gpukit.diagnosis.clash import Clash, failed_layer
+from gpukit.diagnosis.findings import Finding, Kind, label, short
+from gpukit.diagnosis.holders import fillers, methods
+from gpukit.diagnosis.scopes import Expr, outermost
+from gpukit.diagnosis.spelling import target
+from gpukit.diagnosis.trail import Step, Trail, follow
+from gpukit.diagnosis.values import value
+from gpukit.placement.looking import is_a, is_module, type_name
+from gpukit.placement.parts import is_optimizer
+from gpukit.source import patches
+from gpukit.source.patches import Patch
+from gpukit.source.units import called_name, holds
+
+_NEW = "A new layer always starts on the CPU: an earlier `.to()` does not reach it."
+
+
+def model_trail(clash: Clash) -> Trail:
+    """The part of the trail that follows a module; empty if the trail ends in a tensor."""
+    trail = clash.trail
+    first = next((n for n, step in enumerate(trail) if live.is_model(step.value)), None)
+    if first is None or (live.is_data(trail[-1].value) and not trail[-1].holder):
+        return ()
+    return trail[first:]
+
+
+def live_model(trail: Trail, device: str) -> Any:
+    """The largest live module on the trail that is wholly on a device."""
+    program = trail[0].expr.program
+    found = [step.value for step in trail if is_module(step.value) and program.devices(step.value) == {device}]
+    return found[-1] if found else None
+
+
+def in_forward(clash: Clash) -> Finding | None:
+    """A layer that a method of a module makes as it runs."""
+    trail = model_trail(clash)
+    made = trail[-1].expr if trail else None
+    if made is None or not isinstance(made.node, ast.Call) or not is_a(values.callee(made), type):
+        return None
+    scope = made.scope
+    owner = scope.locals.get(scope.receiver or "")
+    if (
+        scope.name == "__init__"
+        or not is_module(owner)
+        or not (scope.now or (scope.caller and scope.caller.scope.now and scope.caller.scope.receiver))
+    ):
+        return None
+    named = next((step for step in reversed(trail) if step.is_named), None)
+    name = named.name if named else made.text
+    guard = next((each for each in made.unit.ancestors(made.node) if isinstance(each, ast.If)), None)
+    notes = [f"`{short(name)}` is made inside `{scope.name}`, in {label(made)}.", _NEW]
+    is_trained = any(is_optimizer(each) for each in list(scope.globals.values()))
+    if guard is None:
+        notes.append("It is also made anew at every call, so it could never learn.")
+    elif is_trained:
+        notes.append("An optimizer that was made earlier does not know of it, and would not train it.")
+    layer = live_model(trail, clash.device) or failed_layer(clash.program)
+    changes = _hoisted(made, named, layer, owner, guard) if guard is None or is_trained else []
+    if changes or guard is None:
+        return Finding(Kind.LAYER_IN_FORWARD, name, made, notes, "make it once, in `__init__`.", changes)
+    to = target(made, clash.expected, beside=clash.other, neighbourly=True)
+    changes = [] if is_trained else patches.append(made.unit, made.node, to.move)
+    advice = "make it in `__init__`." if is_trained else f"move it as it is made, with `{to.move}`."
+    return Finding(Kind.LAYER_IN_FORWARD, name, made, notes, advice, changes)
+
+
+def _hoisted(made: Expr, named: Step | None, layer: Any, owner: Any, guard: ast.If | None) -> list[Patch]:
+    unit, scope, statement = made.unit, made.scope, made.statement
+    setup = next((each for each in methods(owner, made) if each.name == "__init__"), None)
+    text = _with_sizes(made, layer)
+    in_loop = any(
+        isinstance(each, ast.For | ast.While | ast.comprehension | ast.ListComp) for each in unit.ancestors(made.node)
+    )
+    if setup is None or not isinstance(setup.function, ast.FunctionDef) or text is None or in_loop:
+        return []
+    is_whole = isinstance(statement, ast.Assign) and statement.value is made.node
+    if named and named.holder and is_whole:
+        attribute = named.holder.name
+        is_only = guard is not None and guard.body == [statement] and not guard.orelse
+        if guard and not is_only:
+            return []
+        changes = [patches.delete(unit, guard or statement)]
+        blank = [each for each in named.holder.assignments if each.target.scope.name == "__init__" and each.source]
+        if blank and blank[0].source:
+            return [*changes, patches.replace(setup.unit, blank[0].source.node, text)]
+    else:
+        attribute = named.name if named else called_name(made.node).lower()
+        while live.attribute(owner, attribute) is not live.UNKNOWN or attribute in unit.index.attributes:
+            attribute += "_layer" if not attribute.endswith("_layer") else "_"
+        attribute += str(made.node.lineno) * (named is None and unit.text.count(called_name(made.node) + "(") > 2)  # type: ignore[attr-defined]
+        changes = [patches.replace(unit, made.node, f"{scope.receiver}.{attribute}")]
+    return [
+        *changes,
+        patches.insert_after(setup.unit, setup.function.body[-1], f"{setup.receiver}.{attribute} = {text}"),
+    ]
+
+
+def _with_sizes(made: Expr, layer: Any) -> str | None:
+    """A layer's construction, with what only `forward` knows replaced by the numbers it came to."""
+    assert isinstance(made.node, ast.Call)
+    kind, node = values.callee(made), made.node
+    is_stock = live.package(kind).startswith("torch") and type(layer) is kind
+    names = list(inspect.signature(kind.__init__).parameters)[1:] if is_stock else []
+    given: list[tuple[str, str, ast.expr]] = [
+        (names[n] if n < len(names) else "", "", each) for n, each in enumerate(node.args)
+    ]
+    given += [(each.arg or "", f"{each.arg}=", each.value) for each in node.keywords]
+    texts = []
+    for name, prefix, argument in given:
+        read = {each.id for each in ast.walk(argument) if isinstance(each, ast.Name)} - {made.scope.receiver}
+        if not any(is_local(each, made.scope) for each in read):
+            texts.append(prefix + made.at(argument).text)
+            continue
+        known = live.attribute(layer, name) if is_stock else value(made.at(argument))
+        if not (type(known) is int or (type(known) is tuple and all(type(each) is int for each in known))):
+            return None
+        texts.append(f"{prefix}{known}")
+    return f"{made.at(node.func).text}({', '.join(texts)})"
+
+
+def replaced(clash: Clash) -> Finding | None:
+    """One part of a module is misplaced, and the rest is not."""
+    trail = model_trail(clash)
+    index = next((n for n, step in enumerate(trail) if step.holder and is_module(step.holder.owner)), None)
+    if index is None:
+        return None
+    step = trail[index]
+    assert step.holder
+    root = _root(step, trail[: index + 1])
+    name = step.name
+    if root and not step.suffix and isinstance(step.expr.node, ast.Attribute) and step.expr.scope.receiver:
+        name = f"{root.name}.{step.holder.name}" if root.value is step.holder.owner else name
+    made = step.binding.source if step.binding and step.binding.target.scope.name != "__init__" else _put_in(step, root)
+    if made is None and (root is None or not _was_moved(root, clash)):
+        return _partly_moved(clash, step, root)
+    where = f" in {label(made)}" if made else ""
+    notes = [f"`{name}` was put in{where}, after the rest of the model had moved to {clash.expected}.", _NEW]
+    found = clash.program.tensors(root.value) if root else []
+    strays = sum(live.device(each.value) == clash.device for each in found)
+    is_only = strays <= max(len(clash.program.tensors(step.value)), 1)
+    if made and is_only and live.is_model(step.value):
+        to = target(made, clash.expected)
+        change = patches.append(made.unit, made.node, to.move)
+        return Finding(Kind.LAYER_REPLACED, name, made, notes, f"move the new layer too, with `{to.move}`.", change)
+    advice = f"move `{root.name if root else name}` again, now that it is complete."
+    return Finding(Kind.LAYER_REPLACED, name, made, notes, advice, move_again(root, clash) if root else [])
+
+
+def _root(step: Step, near: Trail) -> Step | None:
+    """The user's variable for the outermost module around a part."""
+    node = step.expr.node
+    start = step.expr if step.suffix else step.expr.at(getattr(node, "value", node))
+    found = None
+    for _ in range(12):
+        first = follow(start, "")[0]
+        node = start.node
+        if isinstance(node, ast.Name) and first.binding and first.binding.how in ("argument", "loop"):
+            found = first if node.id != start.scope.receiver and is_module(first.value) else found
+            if first.binding.source is None:
+                break
+            start = first.binding.source
+        elif isinstance(node, ast.Attribute | ast.Subscript) and is_module(value(start.at(node.value))):
+            start = start.at(node.value)
+        else:
+            return first if is_module(first.value) else found
+    return found
+
+
+def _put_in(step: Step, root: Step | None) -> Expr | None:
+    """`model.classifier[6] = ...` or `model.layers.append(...)`."""
+    assert step.holder
+    for unit, variables in step.expr.program.mentioning(r"\]\s*=|\.(append|insert|add_module)\(", step.expr.scope):
+        stores = [n.value for n in unit.index.parents if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
+        calls = [
+            getattr(n.func, "value", n)
+            for key in ("append", "insert", "add_module")
+            for n in unit.index.calls.get(key, ())
+        ]
+        for node in stores + calls:
+            for run in step.expr.program.runs(unit, variables, node):
+                if run.scope.name != "__init__" and value(run) is step.holder.owner:
+                    given = (each for each, _ in fillers(run, step.holder.owner))
+                    return next((each for each in given if values.devices(each) == {live.CPU}), None)
+    return None
+
+
+def _was_moved(root: Step, clash: Clash) -> bool:
+    """Whether the source moves this whole module."""
+    source = root.binding.source if root.binding else None
+    if source and (values.unchained(source) != source or values.devices(source) == {clash.expected}):
+        return True
+    calls = (call for name in ("to", "cuda") for call in clash.program.calls(name, clash.site.scope))
+    return any((moved := values.receiver(call)) and value(moved) is root.value and usage.ran(call) for call in calls)
+
+
+def _partly_moved(clash: Clash, step: Step, root: Step | None) -> Finding:
+    made = step.binding.target if step.binding else None
+    if root is None:
+        return Finding(Kind.MODEL_NOT_MOVED, step.name, made, [], f"move `{step.name}` to {clash.expected}.")
+    note = f"Only some parts of `{root.name}` were moved to {clash.expected}; `{step.name}` is not among them."
+    advice = f"move the whole of `{root.name}`."
+    return Finding(Kind.MODEL_NOT_MOVED, step.name, made, [note], advice, move_again(root, clash))
+
+
+def move_again(root: Step, clash: Clash) -> list[Patch]:
+    """Move a module just before the statement that failed."""
+    use = root.expr if root.binding is None or root.binding.target.scope.function else outermost(root.expr)
+    made = root.binding.target if root.binding else None
+    statement = usage.outer_statement(use, made)
+    # In a loop that also swaps the layer, the move has to be repeated.
+    if any(holds(statement, each) for each in use.unit.index.attributes.get("cpu", ())):
+        statement = use.statement
+    to = target(use.at(statement), clash.expected)
+    return [patches.insert_before(use.unit, statement, root.name + to.move)]
+
+
+def not_moved(clash: Clash) -> Finding | None:
+    trail = model_trail(clash)
+    if not trail:
+        return None
+    move = moves.plan(trail, clash.request)
+    name, made = subject(trail, move.index if move else None).name, origin(trail)
+    notes = [f"`{short(name)}` is made in {label(made)}, and nothing moves it to {clash.expected} after that."]
+    kind = Kind.MODEL_NOT_MOVED if clash.device == live.CPU else Kind.WRONG_GPU
+    if called_name(made.node) == "deepcopy":
+        kind = Kind.COPIED_BEFORE_MOVE
+        notes = [
+            f"`{name}` is a copy, made on {clash.device} in {label(made)}.",
+            "Moving the original does not move its copies.",
+        ]
+    elif (
+        any(
+            clash.program.mentioning(
+                rf"\b{name.replace('[', '').replace('(', '')[:40]}\.load_state_dict", clash.site.scope
+            )
+        )
+        if name.isidentifier()
+        else False
+    ):
+        notes.append("`load_state_dict` copies values into a model, but leaves the model where it is.")
+    elif "Loss" in type_name(live_model(trail, clash.device)):
+        notes.append("A loss that holds weights has to be moved, like any other module.")
+    finding = Finding(kind, name, made, notes, f"move `{short(name)}` to {clash.expected}.")
+    return replace(finding, advice=f"{finding.advice[:-1]} {move.how}.", patches=move.patches) if move else finding

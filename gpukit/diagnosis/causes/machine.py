@@ -1,0 +1,156 @@
+"""Code or a checkpoint that asks for a GPU which this machine does not have."""
+
+import ast
+import re
+
+import torch
+
+from gpukit.diagnosis import live, moves, values
+from gpukit.diagnosis.bindings import bindings, is_local
+from gpukit.diagnosis.findings import Finding, Kind, label, short
+from gpukit.diagnosis.scopes import Expr, Program, outermost
+from gpukit.diagnosis.spelling import unused
+from gpukit.diagnosis.trail import follow, last_named
+from gpukit.source import patches
+from gpukit.source.patches import Patch
+from gpukit.source.units import called_name, keyword
+
+_SIMULATE = "To run GPU code on this machine, call `gpukit.simulate()` first: it simulates a GPU on the CPU."
+
+
+def checkpoint(program: Program, message: str) -> Finding | None:
+    site = program.site
+    node = site.node
+    if not isinstance(node, ast.Call):
+        return None
+    number = re.search(r"on CUDA device (\d+)", message)
+    saved_on = f"cuda:{number[1]}" if number else "a GPU"
+    is_load = values.callee(site) is torch.load
+    name = (
+        site.at(node.args[0]).text
+        if is_load and node.args and not isinstance(node.args[0], ast.Constant)
+        else site.text
+    )
+    name = name if len(name) < 40 and name.replace(".", "_").isidentifier() else short(site.text)
+    notes = ["A checkpoint remembers each tensor's device, and `torch.load` puts the tensors back there."]
+    changes: list[Patch] = []
+    if is_load and len(node.args) < 2:
+        changes = patches.set_keyword(site.unit, node, "map_location", '"cuda:0"' if number else '"cpu"')
+        if given := keyword(node, "map_location"):
+            notes = [f"`map_location={site.at(given).text}` asks for a GPU that is not here."]
+    return Finding(
+        Kind.CUDA_CHECKPOINT,
+        name,
+        site,
+        [*notes, "" if number else _SIMULATE],
+        f'say where the tensors should go, with `map_location="{"cuda:0" if number else "cpu"}"`.',
+        changes,
+        message=f"`{short(name)}` was saved from {saved_on}, and this machine has {'no such GPU' if number else 'none'}.",
+        site=site,
+        device=saved_on if number else "cuda",
+        expected="cuda:0" if number else live.CPU,
+    )
+
+
+def _asked(site: Expr) -> tuple[str, Expr | None]:
+    """The name under which a call asks for a device, and the literal behind it."""
+    given = (
+        values.device_argument(site) or next(iter(values.arguments(site)), None)
+        if isinstance(site.node, ast.Call)
+        else None
+    )
+    if given is None:
+        return short(site.text), None
+    trail = follow(given, "")
+    last = trail[-1].expr
+    while called_name(last.node) == "device" and values.arguments(last):
+        last = follow(values.arguments(last)[0], "")[-1].expr
+    literal = last if isinstance(last.node, ast.Constant) and live.as_device(last.node.value) else None
+    return last_named(trail).name if trail[0].is_named else short(site.text), literal
+
+
+def no_cuda(program: Program, message: str) -> Finding | None:
+    site = program.site
+    name, literal = _asked(site)
+    choice = f'"cuda" if {moves.torch_name(site)}.cuda.is_available() else "cpu"'
+    is_variable = (
+        literal is not None and literal.statement is not site.statement and isinstance(literal.statement, ast.Assign)
+    )
+    changes = _portable(site, literal if is_variable else None, choice)
+    reason = (
+        "This build of PyTorch has no CUDA in it."
+        if "not compiled" in message
+        else "PyTorch finds no NVIDIA GPU or driver."
+    )
+    return Finding(
+        Kind.NO_CUDA,
+        name,
+        literal or site,
+        [f"{reason} If there should be a GPU, `gpukit doctor` says why it is not found.", _SIMULATE],
+        "use the GPU only where there is one.",
+        changes,
+        message=f"`{short(name)}` asks for CUDA, which is not available on this machine.",
+        site=site,
+        device="cuda",
+        expected=live.CPU,
+    )
+
+
+def _portable(site: Expr, literal: Expr | None, choice: str) -> list[Patch]:
+    """Choose the device once, and use that choice wherever the code says `.cuda()` or `"cuda"`."""
+    program, top = site.program, outermost(site)
+    changes: list[Patch] = []
+    variable = None
+    if literal:
+        spelled = choice.replace('"cuda"', literal.text, 1)
+        changes.append(patches.replace(literal.unit, literal.node, spelled))
+        named = getattr(literal.statement, "targets", [None])[0]
+        variable = named.id if isinstance(named, ast.Name) and not literal.scope.function else None
+    elif live.as_device(top.scope.globals.get("device")) and next(bindings("device", top), None):
+        variable = "device" if live.as_device(top.scope.globals["device"]) == live.CPU else None
+    chosen = variable or unused(top, "device", "run_on")
+    asks = []
+    for unit, variables in program.mentioning("cuda", top.scope):
+        for call in (call for calls in unit.index.calls.values() for call in calls):
+            run = next(program.runs(unit, variables, call))
+            given = values.device_argument(run)
+            is_guarded = any(isinstance(each, ast.If | ast.IfExp) for each in unit.ancestors(call))
+            if unit.file != top.unit.file or (is_guarded and call is not site.node) or is_local(chosen, run.scope):
+                continue
+            if called_name(call) == "cuda" and values.receiver(run):
+                asks.append(patches.drop_method(unit, call, f".to({chosen})"))
+            elif given and isinstance(given.node, ast.Constant) and str(given.node.value).startswith("cuda"):
+                asks.append(patches.replace(unit, given.node, chosen))
+    if asks and variable is None:
+        statement = [each for each in (top.statement, *top.unit.ancestors(top.node)) if isinstance(each, ast.stmt)][-1]
+        if top.scope.function or literal:
+            return changes
+        changes.append(patches.insert_before(top.unit, statement, f"{chosen} = {choice}"))
+    return changes + asks
+
+
+def no_such_gpu(program: Program, message: str) -> Finding | None:
+    site = program.site
+    name, literal = _asked(site)
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    asked = live.as_device(getattr(literal.node, "value", None)) if literal else None
+    changes = []
+    if literal and count == 1:
+        changes = [patches.replace(literal.unit, literal.node, "0" if literal.text.isdigit() else '"cuda:0"')]
+    has = {0: "", 1: "This machine has one GPU, cuda:0."}.get(
+        count, f"This machine has {count} GPUs, cuda:0 to cuda:{count - 1}."
+    )
+    return Finding(
+        Kind.WRONG_GPU,
+        name,
+        literal or site,
+        [
+            f"The number comes from {label(literal)}." if literal and literal.statement is not site.statement else "",
+            has,
+        ],
+        "choose a GPU that exists; they are numbered from 0.",
+        changes,
+        message=f"`{short(name)}` asks for {asked or 'a GPU'}, which this machine does not have.",
+        site=site,
+        device=asked,
+    )

@@ -1,0 +1,97 @@
+"""Optimizer state that stayed behind when its parameters moved."""
+
+import ast
+from typing import Any
+
+from gpukit.diagnosis import live, ordering, usage, values
+from gpukit.diagnosis.findings import Finding, Kind, label
+from gpukit.diagnosis.scopes import Expr, Program, outermost
+from gpukit.diagnosis.trail import follow, last_named
+from gpukit.diagnosis.values import value
+from gpukit.placement.looking import instance_dict, is_tensor, type_name
+from gpukit.placement.parts import is_optimizer
+from gpukit.report import Counterpart
+from gpukit.source import patches
+
+
+def _stray(optimizer: Any) -> tuple[Any, str, Any] | None:
+    """A parameter, and the key and tensor of its state that is elsewhere."""
+    state = instance_dict(optimizer).get("state")
+    for parameter, held in dict.items(state) if isinstance(state, dict) else ():
+        for key, tensor in (live.entries(held) or {}).items() if is_tensor(parameter) else ():
+            if is_tensor(tensor) and key != "step" and live.device(tensor) != live.device(parameter):
+                if not live.is_scalar(tensor) or live.is_scalar(parameter):
+                    return parameter, str(key), tensor
+    return None
+
+
+def _stepping(program: Program) -> tuple[Any, Expr] | None:
+    """The optimizer whose step failed, and the user's expression for it."""
+    owners = [frame.f_locals.get("self") for frame in program.below]
+    owners += [scope.locals.get(scope.receiver or "") for scope in program.stack]
+    for optimizer in filter(is_optimizer, owners):
+        for running in program.running():
+            if isinstance(running.node, ast.Call):
+                for each in (values.receiver(running), *values.arguments(running)):
+                    if each and value(each) is optimizer and each.text != each.scope.receiver:
+                        return optimizer, each
+        return optimizer, values.receiver(program.site) or program.site
+    return None
+
+
+def left_behind(program: Program) -> Finding | None:
+    stepping = _stepping(program)
+    stray = _stray(stepping[0]) if stepping else None
+    if stepping is None or stray is None:
+        return None
+    (optimizer, use), (parameter, key, tensor) = stepping, stray
+    device, expected = live.device(tensor), live.device(parameter)
+    trail = follow(use, device)
+    step = last_named(tuple(each for each in trail if each.value is optimizer) or trail[:1])
+    name, made = step.name, step.binding.target if step.binding else None
+    move = ordering.move_of(parameter, use, expected)
+    loads = (call for call in program.calls("load_state_dict", use.scope) if usage.ran(call))
+    load = next((call for call in loads if (on := values.receiver(call)) and value(on) is optimizer), None)
+    if load:
+        note = (
+            f"`{name}` got its state in {label(load)}, and put it beside the parameters, which were then on {device}."
+        )
+    elif type_name(optimizer) == "Adagrad" and made:
+        note = (
+            f"Adagrad makes its state as soon as it is built, in {label(made)}, when the parameters were on {device}."
+        )
+    else:
+        note = f"`{name}` built up its state (`{key}`) in steps that ran while the parameters were on {device}."
+    cause = load or (made if type_name(optimizer) == "Adagrad" else None)
+    changes, advice = [], "move the state as well, right after the model."
+    if move and cause:
+        early = cause if cause.scope is move.scope else outermost(cause)
+        changes = ordering.reordered(
+            move if move.scope is early.scope else outermost(move) if move.scope.function is None else move, early
+        )
+        advice = (
+            f"move the model before {'loading the optimizer' if load else 'building the optimizer'}."
+            if changes
+            else advice
+        )
+    if move and not changes:
+        at = move if values.named(name, move) is optimizer else outermost(move)
+        if values.named(name, at) is optimizer or not name.isidentifier() and at.scope is step.expr.scope:
+            advice = "reload the optimizer's state after the move: loading puts it beside the parameters."
+            changes = [patches.insert_after(at.unit, at.statement, f"{name}.load_state_dict({name}.state_dict())")]
+    return Finding(
+        Kind.OPTIMIZER_STATE,
+        name,
+        cause or move or made,
+        [
+            note,
+            f"The model moved to {expected}{f' in {label(move)}' if move else ''}, but an optimizer's state does not follow.",
+        ],
+        advice,
+        changes,
+        message=f"Device mismatch: the state of `{name}` is on {device}, but the parameters it updates are on {expected}.",
+        site=use if use.scope is program.site.scope else program.site,
+        device=device,
+        expected=expected,
+        counterpart=Counterpart(values.unchained(move).text, expected) if move else None,
+    )

@@ -1,0 +1,217 @@
+"""Tensors that were never moved, were born on the CPU, or were sent to the wrong place."""
+
+import ast
+from dataclasses import replace
+
+from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis import vocabulary as words
+from gpukit.diagnosis.clash import Clash, operands
+from gpukit.diagnosis.findings import Finding, Kind, label, listed, short
+from gpukit.diagnosis.live import CPU
+from gpukit.diagnosis.scopes import Expr
+from gpukit.diagnosis.spelling import target
+from gpukit.diagnosis.trail import Step, Trail, follow, last_named, passed_from
+from gpukit.diagnosis.values import value
+from gpukit.source import patches
+from gpukit.source.units import called_name, keyword
+
+_DATA_FACTORIES = ("tensor", "as_tensor", "from_numpy", "asarray", *words.LEGACY_TYPES)
+
+
+def subject(trail: Trail, index: int | None = None) -> Step:
+    """The step to name: the variable nearest to the place of the fix."""
+    step = last_named(trail if index is None else trail[: index + 1])
+    if not step.is_named:
+        step = next((each for each in trail if each.is_named), trail[-1] if values.is_factory(trail[-1].expr) else step)
+    position = next(n for n, each in enumerate(trail) if each is step)
+    if position and live.is_mapping(step.value) and isinstance(trail[position - 1].expr.node, ast.Subscript):
+        return trail[position - 1]
+    return passed_from(trail, position)
+
+
+def origin(trail: Trail) -> Expr:
+    last = trail[-1]
+    return last.binding.target if last.binding else last.expr
+
+
+def route(clash: Clash, name: str) -> str:
+    """A sentence that ties the culprit's name to what the failing line calls it."""
+    here = next((step for step in clash.trail if step.is_named), None)
+    if here is None or here.name in (name, name.partition("[")[0]):
+        return ""
+    scope = here.expr.scope
+    where = f"In `{scope.name}`" if scope.name else "On this line"
+    return (
+        f"{where} it goes by the name `{short(here.name)}`."
+        if _is_same(clash, here)
+        else f"`{short(here.name)}` comes from it."
+    )
+
+
+def _is_same(clash: Clash, here: Step) -> bool:
+    return here.binding is not None and here.binding.how == "argument" and passed_from(clash.trail).is_named
+
+
+def not_moved(clash: Clash) -> Finding:
+    """The last resort for a tensor: say where it comes from, and move it as near to there as is safe."""
+    trail = moves.trimmed(clash.trail)
+    move = moves.plan(trail, clash.request)
+    name, last = subject(trail, move.index if move else None).name, trail[-1]
+    made, kind = origin(trail), Kind.DATA_NOT_MOVED
+    if moves.is_batch(last):
+        assert last.binding and last.binding.source
+        note = f"`{name}` comes from `{short(last.binding.source.text)}` in {label(made)}, whose batches are on {clash.device}."
+    elif values.is_factory(last.expr):
+        assert isinstance(made.node, ast.Call)
+        maker = made.at(made.node.func).text
+        note = f"`{name}` starts as `{maker}(...)` in {label(made)}, which makes its tensor on {clash.device}."
+        note = (
+            note.replace(f"`{name}` starts as `{maker}(...)` in {label(made)}, which", f"`{maker}`")
+            if name.startswith(maker)
+            else note
+        )
+        kind = Kind.DATA_NOT_MOVED if called_name(made.node) in _DATA_FACTORIES else Kind.BORN_ON_CPU
+    elif last.binding and last.binding.how == "argument":
+        note = f"`{name}` is already on {clash.device} when `{made.scope.name}` receives it."
+    else:
+        note = f"`{short(name)}` is made in {label(made)}, and nothing moves it to {clash.expected} after that."
+    notes = [note, route(clash, name)]
+    if isinstance(clash.site.node, ast.Subscript) and clash.site.node.value is clash.use.node:
+        kind = Kind.CPU_TABLE
+        notes.append("A GPU tensor accepts CPU indices, but a CPU tensor does not accept GPU indices.")
+    if clash.device != CPU:
+        kind = Kind.WRONG_GPU
+        notes.append("PyTorch never copies between two GPUs by itself.")
+    if move is None:
+        return Finding(kind, name, made, notes, f"put `{short(name)}` on {clash.expected} before this line.")
+    verb = "make" if move.is_birth and "device=" in move.how else "move"
+    goal = f"on {clash.expected}" if verb == "make" else f"to {clash.expected}"
+    return Finding(kind, name, made, notes, f"{verb} {listed(move.names or [name])} {goal} {move.how}.", move.patches)
+
+
+def legacy_type(clash: Clash) -> Finding | None:
+    """`.type(torch.LongTensor)` casts and also moves."""
+    last = clash.trail[-1].expr
+    given = values.device_argument(last) if called_name(last.node) == "type" else None
+    legacy = values.legacy_type(given) if given else None
+    if given is None or legacy is None or legacy[1] != clash.device or moves.trimmed(clash.trail)[-1].expr != last:
+        return None
+    assert isinstance(last.node, ast.Call)
+    source, method = values.receiver(last), f".{words.LEGACY_TYPES[legacy[0]][0]}()"
+    if source and values.devices(source) == {clash.device}:
+        method += target(last, clash.expected, beside=clash.other).move
+    note = f"`.type({given.text})` in {label(last)} does more than cast: `{legacy[0]}` is a CPU type, so the result is on cpu."
+    name = subject(clash.trail).name
+    change = patches.drop_method(last.unit, last.node, method)
+    advice = f"cast with `{method}`, which does not send the tensor to the CPU."
+    return Finding(Kind.LEGACY_TYPE, name, last, [note, route(clash, name)], advice, [change])
+
+
+def sent_astray(clash: Clash) -> Finding | None:
+    """An explicit move, or `device=`, that names the wrong device."""
+    trail = moves.trimmed(clash.trail)
+    last = trail[-1].expr
+    given, node = values.device_argument(last), last.node
+    goes_to = live.as_device(value(given)) if given else values.destination(last)
+    if not isinstance(node, ast.Call) or goes_to != clash.device or called_name(node) == "load":
+        return None
+    if given and (live.is_data(value(given)) or _is_tensors_device(given)):
+        return None
+    name = subject(trail).name
+    spelled = (
+        f".{called_name(node)}({given.text if given else ''})"
+        if not keyword(node, "device")
+        else f"device={given and given.text}"
+    )
+    notes = [f"`{spelled}` in {label(last)} puts it on {clash.device}.", route(clash, name)]
+    kind = Kind.MOVED_TO_CPU if clash.device == CPU else Kind.WRONG_GPU
+    if given and (remembered := _remembered(clash, given, last, name)):
+        return remembered
+    if given is None and clash.device != CPU:
+        notes.insert(1, "`.cuda()` means the current GPU, whatever the rest of the code uses.")
+    covered = frozenset(step.expr.statement for step in trail)
+    is_pipeline = clash.device != CPU and not live.is_model(trail[0].value) and _is_consumed(trail)
+    if is_pipeline or any(
+        step.others or (step.binding and not step.holder and moves.disturbed(step, covered)) for step in trail
+    ):
+        if live.is_model(trail[0].value):
+            return None
+        return replace(not_moved(clash), kind=kind, notes=notes)
+    to, source = target(last, clash.expected, beside=clash.other), values.receiver(last)
+    if (
+        source
+        and values.destination(last)
+        and not live.is_model(trail[-1].value)
+        and values.devices(source) == {clash.expected}
+    ):
+        change, advice = patches.drop_method(last.unit, node), f"leave it on {clash.expected}."
+    elif given and called_name(node) != "cuda":
+        change, advice = patches.replace(last.unit, given.node, to.text), f"send it to `{to.text}` instead."
+    else:
+        change, advice = patches.drop_method(last.unit, node, to.move), f"move it with `{to.move}` instead."
+    return Finding(kind, name, last, notes, advice, [change])
+
+
+def _is_consumed(trail: Trail) -> bool:
+    """Whether the value went through a layer on its way, as in a model that is split across GPUs."""
+    return any(live.is_model(values.callee(step.expr)) for step in trail)
+
+
+def _is_tensors_device(given: Expr) -> bool:
+    node = given.node
+    return isinstance(node, ast.Attribute) and node.attr == "device" and live.is_data(value(given.at(node.value)))
+
+
+def _remembered(clash: Clash, given: Expr, call: Expr, name: str) -> Finding | None:
+    """The device comes from an attribute or a default, which no move updates."""
+    trail = follow(given, clash.device)
+    first = trail[0]
+    if first.binding and first.binding.how == "default" and (caller := given.scope.caller):
+        if not isinstance(caller.node, ast.Call):
+            return None
+        to = target(caller, clash.expected)
+        note = f"`{given.scope.name}` is called without `{given.text}` in {label(caller)}, so it uses its default, {clash.device}."
+        change = patches.set_keyword(caller.unit, caller.node, given.text, to.text)
+        return Finding(Kind.REMEMBERED_DEVICE, name, call, [note], f"pass `{given.text}={to.text}`.", change)
+    held = next((step for step in trail if step.holder), None)
+    if held is None or held.holder is None or held.expr.scope.receiver is None:
+        return None
+    made = held.binding.target if held.binding else None
+    notes = [
+        f"`{held.name}` still says {clash.device}" + (f": it was set in {label(made)}." if made else "."),
+        "It is an ordinary attribute, so `.to()` moves the module's weights but does not update it.",
+    ]
+    changes = []
+    # Every reading outside __init__ is as stale as this one.
+    owner = call.unit.parent(held.expr.scope.function) if held.expr.scope.function else None
+    for node in held.expr.unit.index.attributes[held.holder.name]:
+        function = held.expr.unit.function(node)
+        is_read = isinstance(node.ctx, ast.Load) and held.expr.at(node).text == held.name
+        if is_read and function and call.unit.parent(function) is owner and getattr(function, "name", "") != "__init__":
+            changes.append(node)
+    owns = held.expr.program.devices(held.holder.owner) == {clash.expected} and live.is_model(held.holder.owner)
+    if owns and any(each.role == "parameter" for each in clash.program.tensors(held.holder.owner)):
+        text = f"next({held.expr.scope.receiver}.parameters()).device"
+    else:
+        text, changes = target(held.expr, clash.expected, beside=clash.other, neighbourly=True).text, [held.expr.node]
+    edits = (
+        [patches.replace(held.expr.unit, node, text) for node in changes] if held.expr.scope.name != "__init__" else []
+    )
+    shown = short(name)
+    notes.insert(0, f"`{shown}` is put on `{held.name}` in {label(call)}.")
+    return Finding(
+        Kind.REMEMBERED_DEVICE, held.name, made or call, notes, f"ask where things are now, with `{text}`.", edits
+    )
+
+
+def left_on_gpu(clash: Clash, why: str) -> Finding:
+    """The rest of the work is on the CPU on purpose, and this tensor has not followed."""
+    step = subject(clash.trail, 0)
+    strays = [each for each in operands(clash.site) if values.devices(each) == {clash.device}]
+    changes = [patch for each in strays if not usage.is_mutated(each) for patch in moves.to_host(each)]
+    if any(live.is_model(value(each)) or usage.is_mutated(each) for each in strays):
+        changes = []
+    made = step.binding.target if step.binding else step.expr
+    return Finding(
+        Kind.LEFT_ON_GPU, step.name, made, [why], f"bring `{short(step.name)}` to the CPU too, with `.cpu()`.", changes
+    )

@@ -1,0 +1,319 @@
+"""Where an expression is read: the user's frames in a traceback, and the calls that returned before it."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import FrameType, FunctionType, TracebackType
+from typing import Any
+
+from gpukit.diagnosis import live
+from gpukit.diagnosis.live import Guess, Many
+from gpukit.placement.looking import is_module, is_tensor
+from gpukit.placement.walker import Found, Limits, walk
+from gpukit.report import Place
+from gpukit.source import frames
+from gpukit.source.record import Record
+from gpukit.source.units import Function, Position, Unit, called_name, end, holds, start
+
+# A search through history reads this many of the newest cells that mention what it is after.
+SEARCHED_CELLS = 100
+_SMALL = Limits(depth=6, width=2_000, objects=5_000, items=100_000)
+# Library functions that hand their arguments on as they are.
+_PASS_THROUGH = re.compile(r"_?(wrapped_)?call_impl|decorate_\w+|inner|wrapper|wrapped|__torch_function__")
+
+Moment = tuple[int, Position]
+
+
+@dataclass(eq=False)
+class Scope:
+    """One run of a function, or a unit's top level. `now` is what it is running, if it is on the stack."""
+
+    program: "Program"
+    unit: Unit
+    function: Function | None
+    globals: Mapping[str, Any]
+    locals: Mapping[str, Any] = field(default_factory=dict)
+    now: ast.AST | None = None
+    caller: "Expr | None" = None
+    arguments: dict[str, "Expr"] = field(default_factory=dict)
+    # The variables of a comprehension that is running.
+    inner: Mapping[str, Any] = field(default_factory=dict)
+    depth: int = 0
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "name", "")
+
+    @property
+    def receiver(self) -> str | None:
+        """What a method calls its own object."""
+        if self.function is None or not isinstance(self.unit.parent(self.function), ast.ClassDef):
+            return None
+        if any(getattr(each, "id", "") == "staticmethod" for each in getattr(self.function, "decorator_list", ())):
+            return None
+        return next((each.arg for each in (*self.function.args.posonlyargs, *self.function.args.args)), None)
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A node, and the scope in which to read it."""
+
+    node: ast.AST
+    scope: Scope
+
+    def at(self, node: ast.AST) -> "Expr":
+        return Expr(node, self.scope)
+
+    @property
+    def unit(self) -> Unit:
+        return self.scope.unit
+
+    @property
+    def program(self) -> "Program":
+        return self.scope.program
+
+    @property
+    def text(self) -> str:
+        """The expression on one line."""
+        text = self.unit.source(self.node)
+        return ast.unparse(self.node) if "\n" in text else text
+
+    @property
+    def parent(self) -> ast.AST | None:
+        return self.unit.parent(self.node)
+
+    @property
+    def statement(self) -> ast.stmt:
+        return self.unit.statement(self.node)
+
+    @property
+    def place(self) -> Place:
+        return self.unit.place(self.node)
+
+
+class Program:
+    """The user's code and objects at the time of one error. `close` lets go of them all."""
+
+    def __init__(self, record: Record, traceback: TracebackType | None = None) -> None:
+        self.record = record
+        # The user's frames, outermost first, and the library frames beneath the last of them.
+        self.stack: list[Scope] = []
+        self.below: list[FrameType] = []
+        self.values: dict[Expr, Any] = {}
+        self.entered: dict[Expr, Scope | None] = {}
+        self.fuel = 20_000
+        self._tops: dict[Unit, Scope] = {}
+        self._binding: dict[tuple[str, str | None], list[Unit]] = {}
+        self._found: dict[int, tuple[object, list[Found], set[str]]] = {}
+        while traceback:
+            self._push(traceback.tb_frame, traceback.tb_lasti)
+            traceback = traceback.tb_next
+
+    def _push(self, frame: FrameType, instruction: int) -> None:
+        code = frame.f_code
+        unit = frames.unit_of(code, self.record)
+        node = frames.running_node(unit, code, instruction) if unit else None
+        if unit is None or node is None:
+            self.below.append(frame)
+            return
+        function, outer = unit.function(node), self.stack[-1] if self.stack else None
+        variables = dict(frame.f_locals) if frame.f_locals is not frame.f_globals else {}
+        if frames.is_comprehension(code) and outer and outer.function is function and outer.unit is unit:
+            outer.now, outer.inner = node, {**outer.inner, **variables}
+        else:
+            scope = Scope(self, unit, function, frame.f_globals, variables if function else {}, node)
+            scope.inner = variables if frames.is_comprehension(code) else {}
+            if function is None:
+                self._tops[unit] = scope
+            elif outer and outer.now:
+                names = [between.f_code.co_name for between in self.below]
+                bind(scope, Expr(outer.now, outer), direct=all(map(_PASS_THROUGH.fullmatch, names)))
+            self.stack.append(scope)
+        self.below = []
+
+    def close(self) -> None:
+        for scope in (*self.stack, *self._tops.values(), *(expr.scope for expr in self.values)):
+            scope.locals = scope.inner = scope.globals = {}
+        for held in (self.stack, self.below, self.values, self.entered, self._tops, self._found):
+            held.clear()
+
+    @property
+    def site(self) -> Expr:
+        """The user's innermost expression that failed."""
+        scope = self.stack[-1]
+        assert scope.now
+        return Expr(scope.now, scope)
+
+    def running(self) -> list[Expr]:
+        """What each of the user's frames is running, innermost first."""
+        return [Expr(scope.now, scope) for scope in reversed(self.stack) if scope.now]
+
+    def top(self, unit: Unit, variables: Mapping[str, Any]) -> Scope:
+        if unit not in self._tops:
+            self._tops[unit] = Scope(self, unit, None, variables)
+        return self._tops[unit]
+
+    def enter(self, function: Any, caller: Expr | None = None, receiver: Any = live.UNKNOWN) -> Scope | None:
+        """A scope for a run of one of the user's live functions."""
+        function = live.unwrapped(function)
+        unit = frames.unit_of(function.__code__, self.record) if type(function) is FunctionType else None
+        node = frames.definition(unit, function.__code__) if unit else None
+        if unit is None or node is None:
+            return None
+        known = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                known[name] = cell.cell_contents
+        scope = Scope(self, unit, node, function.__globals__, known)
+        if scope.receiver and receiver is not live.UNKNOWN:
+            known[scope.receiver] = receiver
+        if caller:
+            bind(scope, caller)
+        return scope
+
+    @cached_property
+    def _cells(self) -> dict[Unit, int]:
+        return {unit: index for index, unit in enumerate(self.record.cells())}
+
+    def timeline(self, unit: Unit) -> list[Unit]:
+        """The units whose top levels share this one's globals, in the order in which they ran."""
+        if unit.file:
+            return [unit]
+        return list(self._cells) + [unit] * (unit not in self._cells and unit.successor is None)
+
+    def binding(self, name: str, near: Unit) -> list[Unit]:
+        """The units that may bind a global, newest first: a look at the text spares parsing the others."""
+        if (name, near.file) not in self._binding:
+            word = re.escape(name)
+            search = re.compile(rf"\b{word}\b(?![.(\[])[^\n]*?(=|\bin\b|:)|(def|class|as)\s+{word}\b").search
+            units = reversed(self.timeline(near))
+            self._binding[name, near.file] = [unit for unit in units if name in unit.text and search(unit.text)]
+        return self._binding[name, near.file]
+
+    def order(self, unit: Unit) -> int:
+        while unit.successor:
+            unit = unit.successor
+        return self._cells.get(unit, len(self._cells))
+
+    def present(self, unit: Unit) -> Moment:
+        """How far the top level that this unit belongs to has got."""
+        for scope in reversed(self.stack):
+            if scope.function is None and scope.now and scope.unit.file == unit.file:
+                return self.order(scope.unit), start(scope.now)
+        return len(self._cells) + 1, (0, 0)
+
+    def moment(self, expr: Expr) -> Moment:
+        """When an expression runs, as a place in its unit's top-level code."""
+        root = outermost(expr)
+        if root.scope.function is None and root.unit.file == expr.unit.file:
+            return self.order(root.unit), start(root.node)
+        return self.present(expr.unit)
+
+    def has_run(self, expr: Expr, *, loops: bool = False) -> bool:
+        """Whether an expression lies before the failure, or with `loops` also later in a loop around it.
+
+        One in a function that nothing is known to call may have run.
+        """
+        now = expr.scope.now
+        if now is not None:
+            around = (each for each in expr.unit.ancestors(now) if isinstance(each, ast.For | ast.While))
+            is_inside = expr.node is not now and holds(now, expr.node)
+            if end(expr.node) <= start(now) or is_inside or (loops and any(holds(each, expr.node) for each in around)):
+                return True
+        if expr.scope.function is not None:
+            caller = expr.scope.caller
+            if now is not None:
+                return loops and caller is not None and self.has_run(caller, loops=True)
+            return caller is None or self.has_run(caller, loops=loops)
+        stopped = expr.unit.stopped
+        is_reached = now is None and (stopped is None or start(expr.node)[0] < stopped)
+        return is_reached and self.moment(expr) < self.present(expr.unit)
+
+    def mentioning(self, pattern: str, near: Scope) -> Iterator[tuple[Unit, Mapping[str, Any]]]:
+        """Units whose text matches, newest first, each with its globals."""
+        search, count = re.compile(pattern).search, 0
+        for scope in {each.unit.file: each for each in (*self.stack, near)}.values():
+            for unit in reversed(self.timeline(scope.unit)):
+                if search(unit.text) and (count := count + 1) <= SEARCHED_CELLS:
+                    yield unit, scope.globals
+
+    def calls(self, name: str, near: Scope, depth: int = 0) -> Iterator[Expr]:
+        """Calls of any function or method of this name, newest first, once for each known run."""
+        for unit, variables in self.mentioning(rf"{re.escape(name)}\s*\(", near):
+            for node in reversed(unit.index.calls.get(name, ())):
+                yield from self.runs(unit, variables, node, depth)
+
+    def runs(self, unit: Unit, variables: Mapping[str, Any], node: ast.AST, depth: int = 0) -> Iterator[Expr]:
+        """A node in each run of its function that the stack or the source shows; failing that, in no known run."""
+        function = unit.function(node)
+        if function is None:
+            yield Expr(node, self.top(unit, variables))
+            return
+        found = [scope for scope in reversed(self.stack) if scope.function is function]
+        name, owner = getattr(function, "name", ""), unit.parent(function)
+        name = owner.name if name == "__init__" and isinstance(owner, ast.ClassDef) else name
+        if name and name != "forward" and depth < 2:
+            for _, call in zip(range(6), self.calls(name, self.top(unit, variables), depth + 1), strict=False):
+                if all(scope.caller != call for scope in found):
+                    found.append(bind(Scope(self, unit, function, variables), call))
+        for scope in found or [Scope(self, unit, function, variables)]:
+            yield Expr(node, scope)
+
+    def tensors(self, obj: Any) -> list[Found]:
+        """The tensors that an object holds; for a module, those that `.to()` moves."""
+        if id(obj) not in self._found:
+            found = walk({"": obj}, None if is_module(obj) else _SMALL).found
+            roles = ("parameter", "buffer") if is_module(obj) else ("item", "attribute", "parameter", "buffer", "state")
+            found = [each for each in found if each.role in roles and not each.unregistered]
+            self._found[id(obj)] = obj, found, {live.device(each.value) for each in found}
+        return self._found[id(obj)][1]
+
+    def devices(self, value: Any, depth: int = 0) -> set[str]:
+        """The devices of a value's tensors."""
+        if type(value) is Guess or is_tensor(value):
+            return {live.device(value)}
+        if type(value) in (list, tuple, dict, Many):
+            parts = list(value.values()) if type(value) is dict else value
+            sample = parts if len(parts) <= live.SAMPLE else [*parts[: live.SAMPLE], parts[-1]]
+            return set().union(*(self.devices(part, depth + 1) for part in sample if depth < 4))
+        if value is live.UNKNOWN or live.is_plain(value) or (callable(value) and not is_module(value)):
+            return set()
+        self.tensors(value)
+        return self._found[id(value)][2]
+
+
+def outermost(expr: Expr) -> Expr:
+    """The call, furthest up the stack, during which an expression runs."""
+    while expr.scope.caller:
+        expr = expr.scope.caller
+    return expr
+
+
+def bind(scope: Scope, caller: Expr, *, direct: bool = True) -> Scope:
+    """Tie a function's parameters to the expressions of a call. An indirect call gives only the object."""
+    assert scope.function
+    scope.caller, scope.depth = caller, 0 if scope.now else caller.scope.depth + 1
+    call, receiver = caller.node, scope.receiver
+    if isinstance(call, ast.For):  # a generator, being resumed
+        call = call.iter
+        direct = direct and called_name(call) == scope.name
+    if not isinstance(call, ast.Call):
+        if receiver and isinstance(call, ast.expr):
+            scope.arguments[receiver] = caller.at(getattr(call, "value", call))
+        return scope
+    if receiver and scope.name != "__init__":
+        is_named = isinstance(call.func, ast.Attribute) and call.func.attr == scope.name
+        scope.arguments[receiver] = caller.at(getattr(call.func, "value", call.func) if is_named else call.func)
+    if not direct or called_name(call) in ("map", "next", "list", "sum", "sorted"):
+        return scope
+    names = [each.arg for each in (*scope.function.args.posonlyargs, *scope.function.args.args)]
+    skipped = bool(receiver) or called_name(call) == "apply"
+    for name, given in zip(names[skipped:], call.args, strict=False):
+        if isinstance(given, ast.Starred):
+            break
+        scope.arguments[name] = caller.at(given)
+    scope.arguments |= {given.arg: caller.at(given.value) for given in call.keywords if given.arg}
+    return scope

@@ -1,0 +1,202 @@
+"""Mistakes that raise nothing: looked for after a cell, in the objects that it mentions."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from types import CodeType, FunctionType
+from typing import Any
+
+from gpukit.diagnosis import live, ordering, usage, values
+from gpukit.diagnosis.bindings import bindings
+from gpukit.diagnosis.causes import leaves
+from gpukit.diagnosis.causes.stale import is_twin, trainers
+from gpukit.diagnosis.findings import Finding, Kind, label, to_report
+from gpukit.diagnosis.scopes import Expr, Program, outermost
+from gpukit.placement import looking
+from gpukit.placement.looking import instance_dict, is_module, is_tensor
+from gpukit.placement.parts import is_optimizer
+from gpukit.report import Counterpart, Report
+from gpukit.source import frames, patches, record
+from gpukit.source.units import Unit
+
+_WORD = re.compile(r"[^\W\d]\w*")
+
+
+def find(namespace: Mapping[str, Any], everything: bool) -> list[Report]:
+    cells = record.current()
+    filename = namespace.get("__file__")
+    unit = frames.file_unit(filename) if everything and type(filename) is str and not cells.last else cells.last
+    if unit is None:
+        return []
+    words = set(namespace) if everything else _mentioned(unit.text, namespace)
+    suspects = {name: namespace[name] for name in sorted(words) if name in namespace and _is_suspect(namespace[name])}
+    if not suspects:
+        return []
+    program = Program(cells)
+    try:
+        end = Expr(ast.Pass(lineno=len(unit.lines) + 1, col_offset=0), program.top(unit, namespace))
+        found = [
+            each
+            for name, held in suspects.items()
+            if name[:1] != "_"
+            for each in _check(name, held, end, words, everything)
+        ]
+        reports = {
+            (each.kind, each.name, each.origin and each.origin.text): to_report(each, warning=True) for each in found
+        }
+    finally:
+        program.close()
+    if everything:
+        return list(reports.values())
+    fresh = [report for key, report in reports.items() if key not in cells.warned]
+    cells.warned.update(reports)
+    return fresh
+
+
+def _mentioned(text: str, namespace: Mapping[str, Any]) -> set[str]:
+    """The words of a cell, and the names that the user's functions among them read."""
+    words = set(_WORD.findall(text))
+    pending = list(words)
+    while pending:
+        function = namespace.get(pending.pop())
+        function = live.unwrapped(function) if type(function) is FunctionType else None
+        if type(function) is FunctionType and function.__globals__ is namespace:
+            fresh = set(_names(function.__code__)) - words
+            words |= fresh
+            pending += fresh
+    return words
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _names(constant)
+
+
+def _is_suspect(held: Any) -> bool:
+    """A look that is cheap enough for every cell."""
+    if is_tensor(held):
+        return leaves.leaf_behind(held) is not None
+    if is_optimizer(held):
+        return all(looking.gradient_of(each) is None for each in _parameters(held))
+    return is_module(held) and _holds_copy(held)
+
+
+def _holds_copy(module: Any) -> bool:
+    """Only the user's own classes can have been given such an attribute, so PyTorch's layers are passed over."""
+    pending, seen = [module], {id(module)}
+    is_users: dict[type, bool] = {}
+    for each in pending:
+        kind = type(each)
+        if kind not in is_users:
+            is_users[kind] = looking.is_users_class(kind)
+        held = instance_dict(each) if is_users[kind] else object.__getattribute__(each, "__dict__")
+        if (is_users[kind] or each is module) and any(
+            leaves.leaf_behind(part) is not None for part in held.values() if is_tensor(part)
+        ):
+            return True
+        for child in children.values() if type(children := held.get("_modules")) is dict else ():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                pending.append(child)
+    return False
+
+
+def _parameters(optimizer: Any) -> Iterator[Any]:
+    groups = instance_dict(optimizer).get("param_groups")
+    return (each for group in groups or () for each in group.get("params", ()) if is_tensor(each))
+
+
+def _check(name: str, held: Any, end: Expr, words: set[str], everything: bool) -> Iterator[Finding]:
+    if is_module(held):
+        yield from (replace(each, patches=leaves.with_siblings(each)) for each in leaves.module_copies(held, end))
+    elif finding := _lost_leaf(name, held, end) if is_tensor(held) else _idle(name, held, end, words, everything):
+        yield finding
+
+
+def _lost_leaf(name: str, tensor: Any, end: Expr) -> Finding | None:
+    """A copy is fine while its original has a name of its own, or while nobody wants its gradient."""
+    leaf, variables, program = leaves.leaf_behind(tensor), end.scope.globals, end.program
+    made = next(bindings(name, end), None)
+    if made is None or made.source is None or live.tensor_field(tensor, "retains_grad"):
+        return None
+    move = leaves.the_move(made.source)
+    moved = values.receiver(move) if move else None
+    if moved is None or (not isinstance(moved.node, ast.Call) and moved.text != name):
+        return None
+    is_held = any(
+        is_optimizer(each) and any(leaf is one for one in _parameters(each)) for each in list(variables.values())
+    )
+    is_wanted = any(program.mentioning(rf"\b{re.escape(name)}\.grad\b", end.scope))
+    if not (is_held or is_wanted or live.is_parameter(leaf)):
+        return None
+    finding = leaves.explain_copy(name, made.source, tensor)
+    return replace(finding, patches=leaves.with_siblings(finding)) if finding else None
+
+
+def _idle(name: str, optimizer: Any, end: Expr, words: set[str], everything: bool) -> Finding | None:
+    """An optimizer stepped with no gradients, which all went to a twin of its model."""
+    program, variables = end.program, end.scope.globals
+    own = list(_parameters(optimizer))
+    if not own or not (everything or "step" in words):
+        return None
+    calls = (call for call in program.calls("step", end.scope) if usage.ran(call))
+    step = next((call for call in calls if (on := values.receiver(call)) and values.value(on) is optimizer), None)
+    # State appears only in a step that had gradients; Adagrad alone starts with some.
+    has_worked = bool(instance_dict(optimizer).get("state")) and looking.type_name(optimizer) != "Adagrad"
+    if step is None or has_worked:
+        return None
+    shapes = [looking.facts(each).shape for each in own]
+    for twin_name in sorted(words):
+        twin = variables.get(twin_name)
+        if not is_module(twin) or twin_name[:1] == "_" or live.device(own[0]) in program.devices(twin):
+            continue
+        theirs = [each.value for each in program.tensors(twin) if each.role == "parameter"]
+        trained = [looking.facts(each).shape for each in theirs if looking.gradient_of(each) is not None]
+        if trained and trained == shapes and not trainers(program, variables, twin):
+            return _idle_finding(name, step, twin_name, own[0], theirs[0], end)
+    return None
+
+
+def _idle_finding(name: str, step: Expr, twin: str, ours: Any, theirs: Any, end: Expr) -> Finding:
+    program, device, expected = end.program, live.device(ours), live.device(theirs)
+    made, twin_made = next(bindings(name, end), None), next(bindings(twin, end), None)
+    source = made.source if made else None
+    olds = [each for each in ast.walk(source.node) if isinstance(each, ast.Name)] if source else []
+    calls = [each for each in ast.walk(source.node) if getattr(each, "attr", "") == "parameters"] if source else []
+    old = next((each for each in olds if any(getattr(call, "value", None) is each for call in calls)), None)
+    changes = []
+    if made and source and old and twin_made and len(calls) == 1 and not made.path:
+        if program.moment(twin_made.target) < program.moment(source):
+            changes = [patches.replace(source.unit, old, twin)]
+        else:
+            statement, top = source.at(source.statement), outermost(step)
+            text = statement.text.replace(f"{old.id}.parameters", f"{twin}.parameters")
+            is_unused = all(
+                usage.ran(use) and program.moment(use) > program.moment(twin_made.target)
+                for use in ordering.readings(statement)
+            )
+            if is_unused and twin_made.target.scope.function is None and top.scope.function is None:
+                changes = [
+                    patches.delete(source.unit, source.statement),
+                    patches.insert_after(twin_made.target.unit, twin_made.target.statement, text),
+                ]
+    return Finding(
+        Kind.IDLE_OPTIMIZER,
+        name,
+        made.target if made else None,
+        [
+            f"`{name}` was given the parameters of {f'`{old.id}`' if old else 'a model'} on {device}"
+            + (f" in {label(made.target)}." if made else "."),
+            f"`{twin}` is a separate copy on {expected}: it gets the gradients, and nothing updates it.",
+        ],
+        f"build the optimizer from `{twin}.parameters()`, after `{twin}` is made.",
+        changes,
+        message=f"`{name}` stepped, but none of its parameters has a gradient, so nothing is being trained.",
+        site=step,
+        device=device,
+        expected=expected,
+        counterpart=Counterpart(twin, expected),
+    )

@@ -1,0 +1,132 @@
+"""How this user would write a device, or PyTorch's name, at some place in their code."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gpukit.diagnosis import live, values
+from gpukit.diagnosis.bindings import bindings, is_local, parameters
+from gpukit.diagnosis.live import CPU
+from gpukit.diagnosis.scopes import Expr
+from gpukit.placement.looking import is_a, is_module
+from gpukit.source.units import holds
+
+_DOTTED = r"(?:\.to\(|device\s*=\s*)([^\W\d]\w*(?:\.\w+)+|[^\W\d]\w*\[[\"']\w+[\"']\])\s*[,)]"
+
+
+@dataclass(frozen=True)
+class Target:
+    """An expression for a device. One that `follows` a tensor or module is right wherever that is."""
+
+    text: str
+    follows: bool = False
+    literal: bool = False
+    # The user has a variable for this device, but sets it only later.
+    early: bool = False
+    method: str = ""
+
+    @property
+    def move(self) -> str:
+        """The call that takes a tensor or module there."""
+        return self.method or f".to({self.text})"
+
+
+def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bool = False) -> Target:
+    """The user's own variable for a device, or a neighbour's `.device`, which comes first if `neighbourly`."""
+    if device == CPU:
+        return Target('"cpu"', literal=True, method=".cpu()")
+    scope = at.scope
+    variables = _variables(at, device)
+    local = [name for name in variables if is_local(name, scope)]
+    usable = [name for name in variables if _means(name, at, device)]
+    if chosen := [name for name in local if name in usable]:
+        return Target(chosen[0], follows=True)
+    neighbours = _neighbours(at, device, beside)
+    if neighbourly and scope.function and (neighbour := next(neighbours, None)):
+        return Target(neighbour, follows=True)
+    if found := next(iter(usable), None) or next(_dotted(at, device), None):
+        return Target(found)
+    uses_cuda = device == "cuda:0" and any(at.program.mentioning(r"\.cuda\(\)", scope))
+    if (scope.function or (beside and not uses_cuda)) and (neighbour := next(neighbours, None)):
+        return Target(neighbour, follows=True)
+    text = f'"{device.removesuffix(":0")}"'
+    return Target(text, literal=True, early=bool(variables), method=".cuda()" if uses_cuda else "")
+
+
+def _names_device(value: Any, device: str) -> bool:
+    return (type(value) is str or is_a(value, torch.device)) and live.as_device(value) == device
+
+
+def _variables(at: Expr, device: str) -> list[str]:
+    scope = at.scope
+    names = [name for name in _local_names(at) if _names_device(values.named(name, at), device)]
+    for name, held in list(scope.globals.items()):
+        if (type(held) is str or type(held) is torch.device) and name[:1] != "_" and _names_device(held, device):
+            names.append(name)
+    return sorted(names, key=lambda name: "dev" not in name.lower())
+
+
+def _local_names(at: Expr) -> list[str]:
+    function = at.scope.function
+    if function is None:
+        return []
+    stored = (node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return [name for name in dict.fromkeys([*parameters(function), *stored]) if next(bindings(name, at), None)]
+
+
+def _means(name: str, at: Expr, device: str) -> bool:
+    """Whether a name is set by then, on a run from the top, and to this device."""
+    if next(bindings(name, at), None) is None:
+        return not is_local(name, at.scope) and not at.program.binding(name, at.unit)  # imported
+    return _names_device(values.named(name, at), device)
+
+
+def _dotted(at: Expr, device: str) -> Iterator[str]:
+    """Spellings such as `args.device` that the user's code already has."""
+    for unit, _ in at.program.mentioning(_DOTTED, at.scope):
+        for text in dict.fromkeys(re.findall(_DOTTED, unit.text)):
+            root, *steps = re.findall(r"\w+", text)
+            found = values.named(root, at) if next(bindings(root, at), None) else live.UNKNOWN
+            for step in steps:
+                found = live.attribute(found, step)
+            if _names_device(found, device) and not (root == at.scope.receiver and at.scope.name == "__init__"):
+                yield text
+
+
+def _neighbours(at: Expr, device: str, beside: Expr | None) -> Iterator[str]:
+    scope, names = at.scope, _local_names(at)
+    if beside and beside.scope is scope:
+        names = [node.id for node in ast.walk(beside.node) if isinstance(node, ast.Name)] + names
+    for name in names:
+        found = values.named(name, at)
+        made = next(bindings(name, at), None)
+        if made and live.is_data(found) and live.device(found) == device and not _is_conditional(made.target, at):
+            yield f"{name}.device"
+    for name in names if scope.name != "__init__" else ():
+        found = values.named(name, at)
+        if is_module(found) and at.program.devices(found) == {device} and next(bindings(name, at), None):
+            has_parameters = any(each.role == "parameter" for each in at.program.tensors(found))
+            yield f"next({name}.{'parameters' if has_parameters else 'buffers'}()).device"
+
+
+def _is_conditional(made: Expr, at: Expr) -> bool:
+    branches = (each for each in made.unit.ancestors(made.node) if isinstance(each, ast.If))
+    return any(made.unit is not at.unit or not holds(branch, at.node) for branch in branches)
+
+
+def imported(at: Expr, module: Any) -> str | None:
+    """What the user calls `torch`, `torch.nn` or another module here."""
+    names = [name for name, held in list(at.scope.globals.items()) if held is module and name[:1] != "_"]
+    if not names and module is torch.nn and (top := imported(at, torch)):
+        return f"{top}.nn"
+    return names[0] if names else None
+
+
+def unused(at: Expr, *choices: str) -> str:
+    """The first of some names that hides nothing here."""
+    taken = at.scope.globals.keys() | at.unit.index.names.keys()
+    return next((name for name in choices if name not in taken), f"{choices[0]}_")

@@ -1,0 +1,141 @@
+"""What else the code does with a value, which decides how far back a move can safely go."""
+
+import ast
+from collections.abc import Iterator
+
+from gpukit.diagnosis import live, values
+from gpukit.diagnosis import vocabulary as words
+from gpukit.diagnosis.scopes import Expr
+from gpukit.diagnosis.values import value
+from gpukit.placement.looking import is_a
+from gpukit.source.units import Function, called_name, holds
+
+
+def chain(use: Expr) -> Iterator[Expr]:
+    """`x`, `x[0]`, `x[0].float` and `x[0].float()`, for the `x` in the last."""
+    while True:
+        yield use
+        parent = use.parent
+        is_base = isinstance(parent, ast.Attribute | ast.Subscript) and parent.value is use.node
+        is_method = isinstance(parent, ast.Call) and parent.func is use.node and isinstance(use.node, ast.Attribute)
+        if parent is None or not (is_base or is_method):
+            return
+        use = use.at(parent)
+
+
+def consumer(use: Expr) -> Expr | None:
+    """The call that takes an expression as an argument."""
+    for parent in use.unit.ancestors(use.node):
+        if isinstance(parent, ast.Call):
+            return None if parent.func is use.node else use.at(parent)
+        if not isinstance(parent, ast.keyword | ast.Starred | ast.List | ast.Tuple):
+            break
+    return None
+
+
+def reads_on_host(call: Expr) -> bool:
+    """Whether a call belongs to NumPy, or to a library that reads tensors through it."""
+    function, owner = values.callee(call), values.receiver(call)
+    while owner and isinstance(owner.node, ast.Attribute | ast.Subscript) and value(owner) is live.UNKNOWN:
+        owner = owner.at(owner.node.value)
+    homes = [live.package(function), live.package(value(owner)) if owner else ""]
+    return any(home.partition(".")[0] in words.HOST_PACKAGES for home in homes)
+
+
+def needs_host(use: Expr) -> bool:
+    """Whether this use would break if its tensor were on a GPU."""
+    links = list(chain(use))
+    for link in links:
+        name = getattr(link.node, "attr", "") if link is not use else ""
+        if name in words.DESCRIBING or name == "cpu":
+            return False
+        if name in ("numpy", "pin_memory"):
+            return True
+    call = consumer(links[-1])
+    if call is None:
+        return False
+    return reads_on_host(call) or called_name(call.node) in ("TensorDataset", "DataLoader", "pack_padded_sequence")
+
+
+def is_harmless(use: Expr) -> bool:
+    """Whether this use works the same on any device, and passes no tensor on."""
+    links = list(chain(use))
+    for link in links[1:]:
+        node = link.node
+        if isinstance(node, ast.Attribute) and (node.attr in words.DESCRIBING or node.attr in words.MOVES):
+            return True
+        given = values.arguments(link) if isinstance(node, ast.Call) else []
+        if not all(live.is_plain(value(each)) for each in given) and called_name(node) not in words.MOVES:
+            return False
+    last, call = links[-1], consumer(links[-1])
+    if isinstance(last.parent, ast.Assign) and last.node in last.parent.targets:
+        return live.is_plain(value(last.at(last.parent.value)))
+    if call:
+        return called_name(call.node) in words.NUMERIC or live.package(values.callee(call)) == "torch.nn.init"
+    return isinstance(last.parent, ast.Expr | ast.FormattedValue)
+
+
+def runs_model(use: Expr) -> bool:
+    """Whether a module is called here, or handed to the user's code, which may call it."""
+    links = list(chain(use))
+    for link in links:
+        if isinstance(link.parent, ast.Call) and link.parent.func is link.node:
+            call = link.at(link.parent)
+            if live.is_model(value(link)) or (values.entered(call) and values.arguments(call)):
+                return True
+    call_around = consumer(use)
+    if call_around is None or is_a(values.callee(call_around), type):
+        return False
+    return bool(values.entered(call_around)) or called_name(call_around.node) in ("trace", "export", "summary")
+
+
+def ran(use: Expr) -> bool:
+    """`has_run`, where a function that is not on the stack counts as run if a call of it has."""
+    scope, program = use.scope, use.program
+    if scope.function is None or scope.now or scope.caller:
+        return program.has_run(use)
+    runs = list(program.runs(use.unit, scope.globals, use.node))
+    if runs[0].scope.caller is None:
+        return scope.name in ("", "forward") or scope.name.startswith("__")
+    return any(map(program.has_run, runs))
+
+
+def is_mutated(use: Expr) -> bool:
+    """Whether the tensor is changed in place here, so that a moved copy would swallow the change."""
+    for link in chain(use):
+        node, parent = link.node, link.parent
+        if isinstance(getattr(node, "ctx", None), ast.Store) or getattr(parent, "arg", None) == "out":
+            return True
+        if link is not use and isinstance(node, ast.Attribute) and node.attr.endswith("_"):
+            return True
+    return False
+
+
+def outer_statement(use: Expr, made: Expr | None = None) -> ast.stmt:
+    """The largest statement around a use that does not also hold `made`: where to put a line that runs once."""
+    found = use.statement
+    for ancestor in use.unit.ancestors(found):
+        is_shared = made is not None and made.unit is use.unit and holds(ancestor, made.node)
+        if isinstance(ancestor, Function | ast.Module | ast.ClassDef) or is_shared:
+            break
+        if isinstance(ancestor, ast.stmt):
+            found = ancestor
+    return found
+
+
+def block_of(expr: Expr) -> list[ast.stmt]:
+    """The statements beside an expression's own."""
+    statement = expr.statement
+    blocks = (getattr(expr.unit.parent(statement), name, None) for name in ("body", "orelse", "finalbody"))
+    return next((block for block in blocks if isinstance(block, list) and statement in block), [statement])
+
+
+def is_training(site: Expr) -> bool:
+    """Whether the failing code goes on to a backward pass."""
+    for running in site.program.running():
+        around = running.scope.function or running.unit.tree
+        if any(
+            holds(around, call) or not running.scope.function for call in running.unit.index.calls.get("backward", ())
+        ):
+            return True
+    return False

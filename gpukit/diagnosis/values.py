@@ -1,0 +1,432 @@
+"""What an expression's value is, or was: from live objects where they survive, else from the source.
+
+Nothing is run. A temporary becomes a `Guess`, which knows its device and little else.
+"""
+
+import ast
+import builtins
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+
+from gpukit.diagnosis import live
+from gpukit.diagnosis import vocabulary as words
+from gpukit.diagnosis.bindings import Binding, Path, bindings, in_comprehension, is_current, is_local
+from gpukit.diagnosis.live import ANY, CPU, PLAIN, UNKNOWN, Guess, Many, Mark, is_data, is_model
+from gpukit.diagnosis.scopes import Expr, Scope, bind
+from gpukit.placement import looking
+from gpukit.placement.looking import is_a, is_module, is_tensor
+from gpukit.placement.parts import is_loader
+from gpukit.source.units import Function, called_name, holds, keyword
+
+_CALL_DEPTH = 4
+
+
+def value(expr: Expr) -> Any:
+    program = expr.program
+    if expr not in program.values:
+        program.values[expr] = UNKNOWN  # what a cycle sees
+        program.fuel -= 1
+        if program.fuel > 0 and (reader := _READERS.get(type(expr.node))):
+            program.values[expr] = reader(expr, expr.node)
+    return program.values[expr]
+
+
+def devices(expr: Expr) -> set[str]:
+    return expr.program.devices(value(expr))
+
+
+def select(whole: Any, path: Path) -> Any:
+    """The item that a path leads to."""
+    for key in path:
+        whole = _batch(whole) if is_loader(whole) else live.item(whole, key)
+    return whole
+
+
+def _batch(loader: Any) -> Any:
+    tensors = live.attribute(live.attribute(loader, "dataset"), "tensors")
+    is_default = live.package(live.attribute(loader, "collate_fn")).startswith("torch")
+    is_stock = type(loader) is torch.utils.data.DataLoader
+    if type(tensors) is tuple and is_default and is_stock and all(map(is_tensor, tensors)):
+        return [Guess(live.device(each)) for each in tensors]
+    return UNKNOWN
+
+
+def taken(name: str, at: Expr) -> Iterator[Binding]:
+    """A name's bindings, without those in a branch that is known not to have run."""
+    return (found for found in bindings(name, at) if not is_skipped(found.target, at))
+
+
+def is_skipped(expr: Expr, reader: Expr | None = None) -> bool:
+    """Whether an expression is in a branch whose condition says otherwise."""
+    for branch in expr.unit.ancestors(expr.node):
+        if isinstance(branch, Function):
+            break
+        if isinstance(branch, ast.If) and not holds(branch.test, expr.node):
+            if reader and reader.unit is expr.unit and holds(branch, reader.node):
+                break
+            if truth(expr.at(branch.test)) is (not any(holds(part, expr.node) for part in branch.body)):
+                return True
+    return False
+
+
+def truth(test: Expr) -> bool | None:
+    found = value(test)
+    return bool(found) if type(found) is bool or found is None else None
+
+
+def named(name: str, at: Expr) -> Any:
+    """The value that a name has at some expression."""
+    scope = at.scope
+    if loop := in_comprehension(name, at):
+        return scope.inner[name] if name in scope.inner else _bound(loop)
+    held = scope.locals if name in scope.locals or is_local(name, scope) else scope.globals
+    found = held.get(name, UNKNOWN)
+    if found is not UNKNOWN and (is_a(found, type, type(ast)) or is_current(name, at)):
+        return found
+    binding = next(taken(name, at), None)
+    if binding is None:
+        return vars(builtins).get(name, UNKNOWN) if found is UNKNOWN else found
+    if is_module(found) and _only_moved_since(name, binding, at):
+        return found
+    return _bound(binding)
+
+
+def _only_moved_since(name: str, binding: Binding, at: Expr) -> bool:
+    """`net = net.to(device)` binds the name to the module that it already had."""
+    now = next((each for each in at.program.running() if each.scope is at.scope or not each.scope.function), None)
+    for later in bindings(name, now) if now else ():
+        if later.target.node is binding.target.node:
+            return True
+        if later.source is None or getattr(unchained(later.source).node, "id", None) != name:
+            break
+    return False
+
+
+def unchained(expr: Expr) -> Expr:
+    """`net` for `net.to(device).eval()`."""
+    node = expr.node
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in words.CHAINING:
+        node = node.func.value
+    return expr.at(node)
+
+
+def _bound(binding: Binding) -> Any:
+    return select(value(binding.source), binding.path) if binding.source else UNKNOWN
+
+
+def combined(values: list[Any], expr: Expr, *, scalar: bool | None = None) -> Any:
+    """The result of an operator: on its operands' device, for which CPU scalars do not count."""
+    deciding = [each for each in values if not live.is_scalar(each) or live.device(each) != CPU] or values
+    found = sorted(set().union(*map(expr.program.devices, deciding)) or set().union(*map(expr.program.devices, values)))
+    if (
+        found == [CPU]
+        and UNKNOWN in [each for each in values if type(each) is Mark]
+        and not any(is_data(each) and not live.is_scalar(each) for each in values)
+    ):
+        return UNKNOWN
+    if not found:
+        return PLAIN if all(map(live.is_plain, values)) else UNKNOWN
+    if scalar is None:
+        scalar = all(live.is_scalar(each) or live.is_plain(each) for each in values)
+    return Guess(found[-1], scalar)
+
+
+def arguments(call: Expr) -> list[Expr]:
+    assert isinstance(call.node, ast.Call)
+    given = [*call.node.args, *(each.value for each in call.node.keywords)]
+    return [call.at(each.value if isinstance(each, ast.Starred) else each) for each in given]
+
+
+def receiver(call: Expr) -> Expr | None:
+    """`x` in `x.method()`."""
+    node = call.node
+    return call.at(node.func.value) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+
+
+def callee(call: Expr) -> Any:
+    return value(call.at(call.node.func)) if isinstance(call.node, ast.Call) else UNKNOWN
+
+
+def legacy_type(expr: Expr) -> tuple[str, str] | None:
+    """The name and device of an old tensor type: `("LongTensor", "cpu")` for `torch.LongTensor`."""
+    found = value(expr)
+    for module, device in ((torch, CPU), (torch.cuda, "cuda:0")):
+        for name in words.LEGACY_TYPES:
+            if found is vars(module).get(name, module) or (type(found) is str and found == f"{module.__name__}.{name}"):
+                return name, device
+    return None
+
+
+def device_argument(call: Expr) -> Expr | None:
+    """The argument that says where a move or a factory puts its result."""
+    node = call.node
+    if not isinstance(node, ast.Call):
+        return None
+    if given := keyword(node, "device") or keyword(node, "map_location"):
+        return call.at(given)
+    if called_name(node) in words.MOVES and node.args and not is_a(value(call.at(node.args[0])), torch.dtype):
+        is_dtype = isinstance(node.args[0], ast.Attribute) and node.args[0].attr == "dtype"
+        return None if is_dtype else call.at(node.args[0])
+    return None
+
+
+def destination(call: Expr) -> str | Mark | None:
+    """Where a call such as `.to(device)` sends its object; None if it is no move."""
+    name = called_name(call.node)
+    if name not in words.MOVES or receiver(call) is None:
+        return None
+    given = device_argument(call)
+    if given is None:
+        return {"cpu": CPU, "cuda": live.as_device("cuda")}.get(name)
+    if name == "type":
+        legacy = legacy_type(given)
+        return legacy[1] if legacy else None
+    return live.as_device(value(given)) or UNKNOWN
+
+
+def is_factory(call: Expr) -> bool:
+    """Whether a call makes a tensor out of no tensor."""
+    if not isinstance(call.node, ast.Call):
+        return False
+    name, function = called_name(call.node), callee(call)
+    if legacy_type(call.at(call.node.func)):
+        return True
+    if name == "generate_square_subsequent_mask" and not entered(call):
+        return True
+    known = name in words.FACTORIES or name in words.HOST_FACTORIES or name == "normal"
+    return known and live.package(function).startswith("torch") and not any(map(devices, arguments(call)[:2]))
+
+
+def entered(call: Expr) -> Scope | None:
+    """A scope for the body of the user's function, method or module that is called here."""
+    program, function = call.program, callee(call)
+    running = next((scope for scope in program.stack if scope.caller == call and scope.arguments), None)
+    if running or call.scope.depth >= _CALL_DEPTH:
+        return running
+    if call not in program.entered:
+        if not is_a(function, type, MethodType, type(live.item)) and type(live.unwrapped(function)) is type(function):
+            function = live.attribute(function, "forward" if is_module(function) else "__call__")
+        if type(function) is MethodType:
+            scope = program.enter(function.__func__, call, function.__self__)
+        else:
+            scope = program.enter(function, call) or _defined_nearby(call)
+        program.entered[call] = scope
+    return program.entered[call]
+
+
+def _defined_nearby(call: Expr) -> Scope | None:
+    assert isinstance(call.node, ast.Call)
+    found = next(bindings(call.node.func.id, call), None) if isinstance(call.node.func, ast.Name) else None
+    if found and isinstance(found.target.node, Function):
+        return bind(Scope(call.program, found.target.unit, found.target.node, call.scope.globals), call)
+    return None
+
+
+def results(scope: Scope) -> tuple[list[Expr], bool]:
+    """What a function returns or yields, and whether it yields."""
+    function = scope.function
+    if isinstance(function, ast.Lambda):
+        return [Expr(function.body, scope)], False
+    assert function
+    exits = [node for node in ast.walk(function) if isinstance(node, ast.Return | ast.Yield) and node.value]
+    exits = [node for node in exits if scope.unit.function(node) is function and not is_skipped(Expr(node, scope))]
+    yields = any(isinstance(node, ast.Yield) for node in exits)
+    return [Expr(node.value, scope) for node in exits if node.value and isinstance(node, ast.Yield) == yields], yields
+
+
+def _call(expr: Expr, node: ast.Call) -> Any:
+    name, owner = called_name(node), receiver(expr)
+    held = value(owner) if owner else UNKNOWN
+    if (found := _method(expr, name, held)) is not None:
+        return found
+    function = callee(expr)
+    if is_factory(expr):
+        if legacy := legacy_type(expr.at(node.func)):
+            return Guess(legacy[1])
+        given = device_argument(expr)
+        default = CPU if name in words.HOST_FACTORIES else live.default_device()
+        where = live.as_device(value(given)) if given and value(given) is not None else default
+        scalar = name == "tensor" and bool(node.args) and type(value(expr.at(node.args[0]))) in (int, float)
+        return Guess(where, scalar) if where else UNKNOWN
+    if is_model(function) and expr.program.has_run(expr) is False and len(expr.program.devices(function)) == 1:
+        return Guess(*expr.program.devices(function))
+    if scope := entered(expr):
+        exits, yields = results(scope)
+        known = [each for each in map(value, exits) if each is not UNKNOWN and each is not None]
+        if known or not is_module(function):
+            return (Many(known) if yields else known[-1]) if known else UNKNOWN
+    given_values = [value(each) for each in arguments(expr)]
+    if is_model(function):
+        is_loss = "Loss" in looking.type_name(function)
+        return combined([function] if expr.program.devices(function) else given_values, expr, scalar=is_loss)
+    return _library_call(expr, name, function, given_values)
+
+
+def _method(expr: Expr, name: str, held: Any) -> Any:
+    """The result of a method of a tensor, module or container; None for other calls."""
+    target = destination(expr)
+    if is_model(held) and name in words.CHAINING:
+        return Guess(target, module=True) if type(held) is Guess and type(target) is str else held
+    if is_model(held) and name.removeprefix("named_") in ("parameters", "buffers", "state_dict", "children"):
+        found = Many(Guess(each, module="children" in name) for each in sorted(expr.program.devices(held)))
+        if name == "state_dict":
+            return {ANY: live.item(found, ANY)}
+        return Many((PLAIN, each) for each in found) if name.startswith("named_") else found
+    if target is not None and not is_a(held, type(ast)):
+        return Guess(target, live.is_scalar(held)) if type(target) is str else UNKNOWN
+    if is_data(held):
+        given = [value(each) for each in arguments(expr)]
+        if name in words.DESCRIBING or name == "numpy":
+            return PLAIN
+        if where := device_argument(expr):
+            return Guess(found_device) if (found_device := live.as_device(value(where))) else UNKNOWN
+        if name in words.REDUCTIONS and not given:
+            return Guess(live.device(held), scalar=True)
+        keeps_shape = not name.startswith(("view", "reshape", "expand", "repeat", "unsqueeze", "new", "flatten"))
+        return combined([held, *filter(is_data, given)], expr, scalar=None if keeps_shape else False)
+    if live.is_keyed(held) and name in ("values", "items", "get", "pop", "copy"):
+        items = live.entries(held) or {}
+        if name in ("get", "pop"):
+            return live.item(held, value(arguments(expr)[0])) if arguments(expr) else UNKNOWN
+        return held if name == "copy" else Many(items.values() if name == "values" else items.items())
+    if is_a(held, torch.distributions.Distribution) or (type(held) is Many and name in ("sample", "rsample")):
+        return combined([held], expr, scalar=False)
+    return PLAIN if held is PLAIN or live.package(held).startswith(("numpy", "math")) else None
+
+
+def _library_call(expr: Expr, name: str, function: Any, given: list[Any]) -> Any:
+    first, home = given[0] if given else UNKNOWN, live.package(function)
+    if function is torch.device:
+        text = ":".join(str(each) for each in given if type(each) in (str, int) or is_a(each, torch.device))
+        return live.as_device(first if type(first) is int else text) or UNKNOWN
+    if name == "is_available" and home.startswith("torch.cuda"):
+        return True if torch.cuda.is_initialized() else UNKNOWN
+    if name in ("deepcopy", "copy"):
+        found = expr.program.devices(first)
+        return (
+            Guess(*found, module=is_model(first)) if len(found) == 1 and (is_model(first) or is_data(first)) else first
+        )
+    if is_a(function, type) and type.__subclasscheck__(torch.nn.Module, function):
+        where = device_argument(expr)
+        inherited = sorted(set().union(*(expr.program.devices(each) for each in given if is_model(each))))
+        chosen = live.as_device(value(where)) if where else inherited[-1] if inherited else live.default_device()
+        return Guess(chosen, module=True) if chosen else UNKNOWN
+    if home.startswith("torch.distributions"):
+        return Many([Guess(each) for each in set().union(*map(expr.program.devices, given)) or {CPU}])
+    if home.startswith("torch") and not home.startswith(("torch.utils", "torch.optim", "torch.serialization")):
+        if where := device_argument(expr):
+            return Guess(chosen) if (chosen := live.as_device(value(where))) else UNKNOWN
+        scalar = (name in words.REDUCTIONS and len(given) == 1) or name.endswith(("loss", "entropy"))
+        result = combined(given[:1] if name.endswith("_like") else given, expr, scalar=scalar)
+        return UNKNOWN if result is PLAIN else result
+    if name in words.SAME_ITEMS:
+        return first
+    if name == "enumerate":
+        return Many([(PLAIN, select(first, (ANY,)))])
+    if name == "zip":
+        return Many([tuple(select(each, (ANY,)) for each in given)])
+    if name in ("next", "sum", "max", "min") and len(given) == 1:
+        return select(first, (ANY,))
+    if name == "getattr" and len(given) > 1 and type(given[1]) is str:
+        return live.attribute(first, given[1])
+    return PLAIN if name in words.NUMERIC or home.startswith(("numpy", "math")) else UNKNOWN
+
+
+def _attribute(expr: Expr, node: ast.Attribute) -> Any:
+    held = value(expr.at(node.value))
+    if is_data(held):
+        if node.attr == "device":
+            return live.device(held)
+        if node.attr == "grad" and is_tensor(held) and looking.gradient_of(held) is None:
+            return None
+        views = ("T", "mT", "data", "grad", "real", "imag", "values", "indices", "logits")
+        if node.attr in views:
+            return Guess(live.device(held), live.is_scalar(held))
+        return PLAIN if node.attr in words.DESCRIBING else UNKNOWN
+    if is_a(held, torch.device) and node.attr == "type":
+        return held.type
+    return PLAIN if held is PLAIN else live.attribute(held, node.attr)
+
+
+def _subscript(expr: Expr, node: ast.Subscript) -> Any:
+    whole, key = value(expr.at(node.value)), value(expr.at(node.slice))
+    return live.item(whole, key if key is not PLAIN else UNKNOWN)
+
+
+def _sequence(expr: Expr, node: ast.Tuple | ast.List) -> Any:
+    items = [value(expr.at(each)) for each in node.elts[: live.SAMPLE]]
+    is_open = len(node.elts) > live.SAMPLE or any(isinstance(each, ast.Starred) for each in node.elts)
+    return Many(items) if is_open else tuple(items) if isinstance(node, ast.Tuple) else items
+
+
+def _dictionary(expr: Expr, node: ast.Dict) -> Any:
+    keys = [key.value if isinstance(key, ast.Constant) else ANY for key in node.keys]
+    return {key: value(expr.at(each)) for key, each in zip(keys, node.values, strict=True)}
+
+
+def _choice(expr: Expr, node: ast.IfExp) -> Any:
+    decided = truth(expr.at(node.test))
+    first, second = value(expr.at(node.body)), value(expr.at(node.orelse))
+    if decided is not None:
+        return first if decided else second
+    return first if expr.program.devices(first) == expr.program.devices(second) != set() else UNKNOWN
+
+
+def _compare(expr: Expr, node: ast.Compare) -> Any:
+    left, right = value(expr.at(node.left)), value(expr.at(node.comparators[0]))
+    kind = type(node.ops[0])
+    # An attribute may have changed since the test was made; a name is read as it was then.
+    if kind in (ast.Is, ast.IsNot) and isinstance(node.left, ast.Name) and right is None and left is not UNKNOWN:
+        return (left is None) == (kind is ast.Is)
+    if kind in (ast.Eq, ast.NotEq) and type(left) is str and type(right) is str:
+        return (left == right) == (kind is ast.Eq)
+    return combined([left, right], expr) if kind not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) else PLAIN
+
+
+def _unary(expr: Expr, node: ast.UnaryOp) -> Any:
+    operand = value(expr.at(node.operand))
+    if isinstance(node.op, ast.Not):
+        return not operand if type(operand) is bool else PLAIN
+    return -operand if type(operand) is int and isinstance(node.op, ast.USub) else combined([operand], expr)
+
+
+def _formatted(expr: Expr, node: ast.JoinedStr) -> Any:
+    pieces = [value(expr.at(each.value if isinstance(each, ast.FormattedValue) else each)) for each in node.values]
+    return "".join(map(str, pieces)) if all(type(each) in (str, int) for each in pieces) else PLAIN
+
+
+def _binary(expr: Expr, node: ast.BinOp) -> Any:
+    sides = [value(expr.at(node.left)), value(expr.at(node.right))]
+    if lists := [side for side in sides if type(side) in (list, tuple, Many)]:
+        return Many(each for side in lists for each in side[: live.SAMPLE])
+    return combined(sides, expr)
+
+
+def _each(expr: Expr, node: ast.ListComp) -> Any:
+    return Many([value(expr.at(node.elt))])
+
+
+_READERS: dict[type, Callable[[Expr, Any], Any]] = {
+    ast.Constant: lambda expr, node: node.value,
+    ast.Name: lambda expr, node: named(node.id, expr),
+    ast.Attribute: _attribute,
+    ast.Subscript: _subscript,
+    ast.Slice: lambda expr, node: slice(None),
+    ast.Call: _call,
+    ast.Tuple: _sequence,
+    ast.List: _sequence,
+    ast.Dict: _dictionary,
+    ast.ListComp: _each,
+    ast.GeneratorExp: _each,
+    ast.DictComp: lambda expr, node: {ANY: value(expr.at(node.value))},
+    ast.IfExp: _choice,
+    ast.Compare: _compare,
+    ast.UnaryOp: _unary,
+    ast.BinOp: _binary,
+    ast.JoinedStr: _formatted,
+    ast.NamedExpr: lambda expr, node: value(expr.at(node.value)),
+    ast.Starred: lambda expr, node: select(value(expr.at(node.value)), (ANY,)),
+}

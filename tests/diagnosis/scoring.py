@@ -1,0 +1,203 @@
+"""Run the notebook-shaped mistakes in cases/ and mark their reports.
+
+A case starts with `=== name | kind | accepted culprit names | options`. `# %%` separates its cells, `# <-` marks the
+lines on which its origin or an edit may be, and after `--- verify` comes a cell that must pass once it is fixed.
+The kind `none` is for code that must draw no report. Options: `gpus=N`, `no-edit` (none may be offered),
+`simulator-only` (it needs computed values), and `source=URL` for a retold public report. Labels are model-labelled.
+
+    python -m tests.diagnosis.scoring [REGEX] [-v]     prints the marks, and with -v the reports
+"""
+
+import ast
+import contextlib
+import io
+import re
+import sys
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import gpukit
+from gpukit.diagnosis import explain, silent_mistakes, symptoms
+from gpukit.notebook import recorder
+
+HAS_CUDA = torch.cuda.is_available()
+PRELUDE = "import copy, io\nimport numpy as np\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+PRELUDE += "from torch.utils.data import DataLoader, Dataset, TensorDataset\n"
+MOVES = {"to", "cuda", "cpu", "type", "device", "numpy", "tensor", "Tensor", "FloatTensor", "LongTensor", "manual_seed"}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    kind: str
+    culprits: list
+    options: dict
+    cells: list
+    verify: str
+
+    @property
+    def gpus(self):
+        return int(self.options.get("gpus", 1))
+
+    @property
+    def can_run(self):
+        """On real CUDA, the number of cards is what it is."""
+        return not HAS_CUDA or ("simulator-only" not in self.options and 0 < self.gpus <= torch.cuda.device_count())
+
+
+def load():
+    cases = []
+    for path in sorted((Path(__file__).parent / "cases").glob("*.txt")):
+        for text in re.split(r"(?m)^=== ", path.read_text(encoding="utf-8"))[1:]:
+            head, _, body = text.partition("\n")
+            name, kind, culprits, options = (field.strip() for field in [*head.split(" | "), "", ""][:4])
+            code, _, verify = body.partition("--- verify\n")
+            settings = dict(option.partition("=")[::2] for option in options.split())
+            cells = [cell.rstrip("\n") for cell in code.split("# %%\n")]
+            cases.append(Case(f"{path.stem}/{name}", kind, culprits.split(", "), settings, cells, verify))
+    return cases
+
+
+@contextlib.contextmanager
+def quiet_shell():
+    """A shell that spends no time on formatting tracebacks, and leaves nothing behind."""
+    saved = sys.modules["__main__"], sys.excepthook, sys.displayhook
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.showtraceback = lambda *_, **__: None
+    shell._format_exception_for_storage = lambda *_, **__: {}
+    try:
+        yield shell
+    finally:
+        recorder.detach(shell)
+        shell.reset(new_session=False)
+        shell.cleanup()
+        InteractiveShell.clear_instance()
+        sys.modules["__main__"], sys.excepthook, sys.displayhook = saved
+
+
+@dataclass(frozen=True)
+class Run:
+    error: str | None
+    cell: int
+    reports: list
+    on_gpu: set
+
+    @property
+    def edits(self):
+        return self.reports[-1].fix.edits if self.reports and self.reports[-1].fix else ()
+
+
+def run(shell, cells, gpus=1):
+    """Run cells in an empty namespace until one fails; a cell's id is its index."""
+    recorder.detach(shell)
+    kept = {"__name__", "__builtins__", "__builtin__", "_oh", "_ih", "_dh", "In", "Out", "get_ipython"}
+    for name in shell.user_ns.keys() - kept:
+        del shell.user_ns[name]
+    shell.user_ns["Out"].clear()
+    shell.history_manager.input_hist_raw[1:] = shell.history_manager.input_hist_parsed[1:] = []
+    shell.compile._filename_map.clear()
+    shell.execution_count = 1
+    exec(PRELUDE, shell.user_ns)
+    recorder.attach(shell)
+    reports, error = [], None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(setattr, symptoms, "STRICT", False)
+        symptoms.STRICT = True
+        if gpus and not HAS_CUDA:
+            stack.enter_context(gpukit.simulate(gpus=gpus))
+        if any("set_default_device" in cell for cell in cells):
+            stack.callback(torch.set_default_device, None)
+        torch.manual_seed(0)
+        for index, cell in enumerate(cells):
+            result = shell.run_cell(cell, store_history=True, cell_id=str(index))
+            if error := result.error_before_exec or result.error_in_exec:
+                reports += filter(None, [explain(error)])
+                break
+            reports += silent_mistakes(shell.user_ns)
+        modules = {name: each for name, each in shell.user_ns.items() if isinstance(each, torch.nn.Module)}
+        on_gpu = {name for name, each in modules.items() if any(p.is_cuda for p in each.parameters())}
+    return Run(error and f"{type(error).__name__}: {error}"[:300], index, reports, on_gpu)
+
+
+def edited(cells, edits):
+    cells = list(cells)
+    for edit in sorted(edits, key=lambda edit: -edit.line):
+        lines, old = cells[int(edit.cell_id)].split("\n"), edit.old.split("\n")
+        assert lines[edit.line - 1 : edit.line - 1 + len(old)] == old
+        lines[edit.line - 1 : edit.line - 1 + len(old)] = edit.new.split("\n")
+        cells[int(edit.cell_id)] = "\n".join(lines)
+    return cells
+
+
+def calls(cells):
+    """The names of the functions called, moves aside."""
+    nodes = (node for cell in cells if "%" not in cell for node in ast.walk(ast.parse(cell)))
+    return {getattr(n.func, "attr", getattr(n.func, "id", "")) for n in nodes if isinstance(n, ast.Call)} - MOVES
+
+
+def is_named(said, expected):
+    return bool(re.search(rf"(?<!\w){re.escape(expected)}" + r"(?!\w)" * expected[-1].isalnum(), said))
+
+
+def mark(shell, case, log=lambda text: None):
+    """Whether the case is reproduced, named, classified, located and fixed, with three rounds of edits at most."""
+    got = run(shell, case.cells, case.gpus)
+    log(f"{got.error}\n" + "\n".join(map(str, got.reports)))
+    if case.kind == "none":
+        return {"quiet": not got.reports and bool(got.error) == ("raises" in case.options)}
+    report = got.reports[-1] if got.reports else None
+    culprit = report.culprits[0] if report and report.culprits else None
+    places = [culprit.origin if culprit else None, *got.edits[:3]]
+    marks = {
+        "reproduced": got.cell == len(case.cells) - 1 and bool(got.error or got.reports),
+        "named": bool(culprit) and any(is_named(culprit.name, name) for name in case.culprits),
+        "classified": bool(report) and report.kind in case.kind.split(", "),
+        "located": any("# <-" in getattr(place, "old", place.source) for place in places if place),
+    }
+    cells, offered = case.cells, bool(got.edits)
+    for _ in range(3):
+        if got.edits:
+            cells = edited(cells, got.edits)
+            got = run(shell, [*cells, case.verify or "pass"], case.gpus)
+            log(f"after the edit: {got.error}\n" + "\n".join(map(str, got.reports)))
+    # Sizes that only `forward` knew become numbers when a layer moves to `__init__`.
+    spare = {"size", "pin_memory", *re.findall(r"\w+", " ".join(case.culprits))}
+    is_fixed = offered and not got.error and not got.reports and calls(case.cells) - spare <= calls(cells)
+    marks["no bad fix"] = not offered if "no-edit" in case.options else is_fixed or not offered
+    return marks if "no-edit" in case.options else marks | {"fixed": is_fixed}
+
+
+def main():
+    pattern = next((each for each in sys.argv[1:] if each != "-v"), "")
+    passed, tried = Counter(), Counter()
+    with quiet_shell() as shell:
+        for case in load():
+            if case.can_run and re.search(pattern, case.name):
+                lines = []
+                try:
+                    marks = mark(shell, case, lines.append)
+                except Exception:
+                    import traceback
+
+                    lines.append(traceback.format_exc(limit=-4))
+                    marks = dict.fromkeys(
+                        ["quiet"] if case.kind == "none" else ["named", "classified", "located", "fixed"], False
+                    )
+                tried.update(marks.keys())
+                passed.update(name for name, held in marks.items() if held)
+                missed = [name for name, held in marks.items() if not held]
+                if missed or "-v" in sys.argv:
+                    print(f"=== {case.name}: missed {', '.join(missed) or 'nothing'}", *lines, sep="\n")
+    print(", ".join(f"{name} {passed[name]}/{tried[name]}" for name in tried))
+
+
+if __name__ == "__main__":
+    main()
