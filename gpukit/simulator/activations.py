@@ -13,7 +13,9 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from gpukit.simulator.machine import Gpu, machine
-from gpukit.simulator.tags import UNSEEN, gpu_of, storage_of, tag_storage, tensors_in
+from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, storage_of, tag_storage, tensors_in
+
+COUNTED = "gpukit.counted"  # in a node's metadata
 
 
 @functools.cache
@@ -32,28 +34,37 @@ def _saved_by(node: Any) -> Iterator[Tensor]:
         try:
             saved = getattr(node, slot)
             for each in saved if isinstance(saved, tuple) else (saved,):
-                if each.unpack_hook is None and isinstance(each.data, Tensor):
+                if each.unpack_hook is None and isinstance(each.data, Tensor) and each.data.dim():
                     yield each.data
         except (RuntimeError, AttributeError):  # freed by a backward pass
             continue
 
 
-def count_saved(result: Any, gpu: Gpu, on_host: Iterable[Any] = ()) -> None:
-    """Count what the nodes behind a new result have saved, except the storages `on_host`."""
+def spare(tensor: Tensor) -> Any:
+    """Keep a CPU operand, and the graph behind it, from being counted as the GPU's. Returns its storage."""
+    storage = storage_of(tensor)
+    if storage is not None and storage._gpukit is UNSEEN:
+        storage._gpukit = HOST
+    with DisableTorchFunction():
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.metadata[COUNTED] = True
+    return storage
+
+
+def count_saved(result: Any, gpu: Gpu) -> None:
+    """Count what the new nodes behind a result have saved."""
     __tracebackhide__ = True
-    spared = {id(storage) for storage in on_host}
+    if not torch.is_grad_enabled():
+        return
     with DisableTorchFunction():
         nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(result)]
         while nodes:
             node = nodes.pop()
-            if node is None or "gpukit.counted" in node.metadata:
+            if node is None or isinstance(node, torch.autograd.function.BackwardCFunction) or COUNTED in node.metadata:
                 continue
-            node.metadata["gpukit.counted"] = True
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                continue
+            node.metadata[COUNTED] = True
             for tensor in _saved_by(node):
-                if id(storage_of(tensor)) not in spared:
-                    _claim(tensor, gpu)
+                _claim(tensor, gpu)
             nodes += [parent for parent, _ in node.next_functions]
 
 
@@ -83,7 +94,7 @@ def count_gradients(leaves: Iterable[Tensor]) -> None:
 def start_counting() -> None:
     """From now on count everything, beginning with the gradients that already exist."""
     if not machine.counting:
-        machine.counting = machine.careful = True
+        machine.counting = True
         if any(gpu.settle() for gpu in machine.gpus):
             with DisableTorchFunction():
                 tensors = [item for item in gc.get_objects() if issubclass(type(item), Tensor)]

@@ -68,7 +68,7 @@ def dlpack_device(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def dlpack(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     if gpu_of(args[0]):
-        raise RuntimeError("Unsupported device in DLTensor: a simulated GPU has no memory to share. Use .cpu() first.")
+        raise RuntimeError("Unsupported device in DLTensor.")
     return func(*args, **kwargs)
 
 

@@ -1,10 +1,8 @@
 """CUDA's autocast, applied to the simulated GPU's tensors and to no others."""
 
-import contextlib
 import functools
 import re
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ _LISTS = {"LOWER_PRECISION_FP": LOWER, "FP32": SINGLE, "FP32_SET_OPT_DTYPE": SIN
 # Composites written in C++ whose inner operators are cast, and the operators that PyTorch registers by hand.
 _BY_HAND = {
     **dict.fromkeys(("gru", "inner", "linalg_matmul", "lstm", "rnn_relu", "rnn_tanh"), LOWER),
-    **dict.fromkeys(("cross_entropy_loss", "norm"), SINGLE),
+    **dict.fromkeys(("__rdiv__", "__rtruediv__", "cross_entropy_loss", "norm"), SINGLE),
 }
 _UNSAFE = (
     "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
@@ -44,8 +42,6 @@ def policies() -> dict[str, str]:
 
 def cast(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     __tracebackhide__ = True
-    if not torch.is_autocast_enabled("cuda"):
-        return args, kwargs
     if name == "binary_cross_entropy":
         raise RuntimeError(_UNSAFE)
     policy = policies().get(name)
@@ -60,22 +56,11 @@ def cast(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tupl
     return tree_map_only(Tensor, lambda t: tag(t.to(dtype), gpu_of(t)) if eligible(t) else t, (args, kwargs))  # type: ignore[no-any-return]
 
 
-@contextlib.contextmanager
-def cpu_autocast_off() -> Iterator[None]:
-    before = torch.is_autocast_enabled("cpu")
-    torch.set_autocast_enabled("cpu", False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled("cpu", before)
-
-
 def looks_inside(func: Any) -> bool:
     """Whether `func` is Python code in `torch.nn.functional`, whose inner operators each have a policy."""
     return (
-        torch.is_autocast_enabled("cuda")
-        and isinstance(func, types.FunctionType)
-        and func.__module__ == "torch.nn.functional"
+        isinstance(func, types.FunctionType)
+        and func.__globals__ is vars(torch.nn.functional)
         and operator_name(func) not in policies()
     )
 
@@ -93,8 +78,5 @@ def run_inside(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
     from gpukit.simulator.mode import reentered
 
-    if func.__globals__["__name__"] != "torch.nn.functional":  # max_pool2d and its like only choose a variant
-        with torch.autocast("cuda", enabled=False), reentered():
-            return func(*args, **kwargs)
     with reentered():
         return _body_of(func)(*args, **kwargs)

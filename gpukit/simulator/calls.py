@@ -1,44 +1,65 @@
 """The long way through one operation: every case that the mode's short path leaves."""
 
-import contextlib
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import DisableTorchFunction
 
 from gpukit.simulator import activations, autocast, capacity, randomness
 from gpukit.simulator.machine import Gpu, as_device, cuda_error, machine
 from gpukit.simulator.names import operator_name
-from gpukit.simulator.rules import kernels, mixed
-from gpukit.simulator.tags import PINNED, gpu_of, storage_of, tag, tensors_in, type_name
+from gpukit.simulator.rules import dtypes, verdicts
+from gpukit.simulator.tags import PINNED, gpu_of, name_of, storage_of, tag, tensors_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_NO_HALF_KERNEL = re.compile(r"not implemented for '(Half|BFloat16|ComplexHalf)'|Unsupported dtype Half")
 _HOST_FULL = re.compile(r"DefaultCPUAllocator: (?:can't allocate|not enough) memory: you tried to allocate (\d+)")
-_TYPE_NAMES = re.compile(r"\btorch\.(\w+Tensor)\b")
+_ABOUT_DTYPES = re.compile(
+    r"not implemented for '|Unsupported dtype|scalar type|mixed dtype|m1 and m2|torch\.\w+Tensor"
+)
+# The CPU's wording, and CUDA's.
+_REWORDINGS = (
+    (re.compile(r'_cpu(?=_?" not implemented for)'), "_cuda"),
+    (re.compile(r"expected m1 and m2"), "expected mat1 and mat2"),
+    (re.compile(r"(?:(?<=to a torch\.)|(?<=but got torch\.))(?=\w+Tensor)"), "cuda."),
+)
 
 
-def differs_on_cuda(error: RuntimeError) -> bool:
-    """Whether CUDA would have succeeded, or failed in other words."""
-    text = str(error)
-    return bool(_NO_HALF_KERNEL.search(text) or _HOST_FULL.search(text) or _TYPE_NAMES.search(text))
+def differs_on_cuda(error: Exception) -> bool:
+    """Whether CUDA might have succeeded, or failed in other words. Such errors come before any effect."""
+    return bool(_ABOUT_DTYPES.search(str(error)) or _HOST_FULL.search(str(error)))
 
 
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
+    operands = list(tensors_in((args, kwargs)))
+    places = [gpu_of(tensor) for tensor in operands]
     if kwargs.get("device") is not None or kwargs.get("pin_memory"):
-        first = next(tensors_in(args), None)
-        return create(func, args, kwargs, None if first is None else gpu_of(first))
-    places = {gpu_of(tensor) for tensor in tensors_in((args, kwargs))}
-    if len(places) > 1:
-        return _run_mixed(func, args, kwargs)
-    gpu = places.pop() if places else None
-    return finish(execute(func, args, kwargs, gpu), gpu)
+        return create(func, args, kwargs, places[0] if places else None)
+    gpu, name = next(filter(None, places), None), operator_name(func)
+    if gpu is None:
+        return _execute(func, args, kwargs, None)
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cuda"):
+        if autocast.looks_inside(func):
+            return autocast.run_inside(func, args, kwargs)
+        args, kwargs = autocast.cast(name, args, kwargs)
+        operands = list(tensors_in((args, kwargs)))
+    mixed = places.count(gpu) < len(places)
+    if not (mixed or name in verdicts.ALWAYS_JUDGED or dtypes.is_doubtful(name, operands)):
+        return _finish(_execute(func, args, kwargs, gpu), gpu)
+
+    verdict = verdicts.judge(func, args, kwargs)
+    if verdict.error:
+        raise verdict.error[0](verdict.error[1])
+    on_host = [activations.spare(tensor) for tensor, place in zip(operands, places, strict=True) if not place]
+    result = _execute(func, args, kwargs, verdict.place_of(0))
+    for position, tensor in enumerate(tensors_in(result)):
+        if (place := verdict.place_of(position)) is None:
+            activations.spare(tensor)
+        elif not any(storage_of(tensor) is storage for storage in on_host):
+            _finish(tensor, place)
+    return result
 
 
 def create(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
@@ -50,94 +71,51 @@ def create(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
             return func(*args, **kwargs)
         gpu = machine.at(device.index) if device.type == "cuda" else None
         kwargs = {**kwargs, "device": "cpu"}
+        if isinstance(out := kwargs.get("out"), torch.Tensor) and (found := name_of(gpu_of(out)).type) != device.type:
+            raise RuntimeError(f"device type {device.type} does not match device type of out parameter ({found})")
     if pinned := kwargs.get("pin_memory"):
-        if gpu:
+        if gpu and func is not torch.tensor:
             raise RuntimeError("Only dense CPU tensors can be pinned")
         kwargs = {**kwargs, "pin_memory": False}
     if gpu:
         capacity.check_factory(func, args, kwargs, gpu)
-    result = finish(execute(func, args, kwargs, gpu), gpu)
-    if pinned:
+    result = tag(_execute(func, args, kwargs, gpu), gpu)
+    if pinned and not gpu:
         storage_of(result)._gpukit = PINNED
     return result
 
 
-def finish(result: Any, gpu: Gpu | None) -> Any:
+def _finish(result: Any, gpu: Gpu) -> Any:
     __tracebackhide__ = True
     tag(result, gpu)
-    if gpu and machine.counting:
+    if machine.counting:
         activations.count_saved(result, gpu)
     return result
 
 
-def _run_mixed(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
-    verdict = mixed.judge(func, args, kwargs)
-    if verdict.error:
-        raise verdict.error[0](verdict.error[1])
-    on_host = [storage_of(tensor) for tensor in tensors_in((args, kwargs)) if not gpu_of(tensor)]
-    result = execute(func, args, kwargs, verdict.place_of(0))
-    for position, tensor in enumerate(tensors_in(result)):
-        storage = storage_of(tensor)
-        if not any(storage is other for other in on_host):
-            finish(tensor, verdict.place_of(position))
-    return result
-
-
-def execute(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
+def _execute(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
     """Compute on the CPU what `gpu` would."""
     __tracebackhide__ = True
-    name = operator_name(func)
-    randomness.check_generator(kwargs.get("generator"), gpu)
+    if "generator" in kwargs:
+        randomness.check_generator(kwargs["generator"], gpu)
     if gpu is None:
         return func(*args, **kwargs)
     if machine.forked:
         raise cuda_error("initialization error", code=3)
-    with contextlib.ExitStack() as stack:
-        if torch._C._is_any_autocast_enabled():
-            if autocast.looks_inside(func):
-                return autocast.run_inside(func, args, kwargs)
-            stack.enter_context(autocast.cpu_autocast_off())
-            args, kwargs = autocast.cast(name, args, kwargs)
-        if refusal := kernels.refusal(name, args, kwargs):
-            raise refusal
-        if machine.limited:
-            capacity.check_operation(func, args, kwargs, gpu)
-        if randomness.draws(name):
-            kwargs = stack.enter_context(randomness.drawing_on(gpu, func, kwargs))
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            if size := _HOST_FULL.search(str(error)):
-                raise gpu.out_of_memory(int(size[1])) from None
-            if not _NO_HALF_KERNEL.search(str(error)) or not kernels.has_half_kernel(name):
-                if all(map(gpu_of, tensors_in((args, kwargs)))):
-                    error.args = (_cuda_type_names(str(error), args),)
-                raise
-        return _in_single_precision(func, args, kwargs)
-
-
-def _cuda_type_names(text: str, args: Args) -> str:
-    names = {type_name(tensor) for tensor in tensors_in(args)}
-    return _TYPE_NAMES.sub(lambda m: name if (name := f"torch.cuda.{m[1]}") in names else m[0], text)
-
-
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(Tensor, change, value)
-
-
-def _in_single_precision(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """CUDA has half-precision kernels that the CPU lacks."""
-    wider = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
-    with DisableTorchFunction():
-        dtypes = {tensor.dtype for tensor in tensors_in(args)}
-        half = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
-        narrower = {torch.float32: half, torch.complex64: torch.complex32}
-        out = kwargs.get("out")
-        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
-        wide_args, kwargs = map_tensors(lambda t: t.to(wider.get(t.dtype, t.dtype)), (args, kwargs))
-        result = func(*wide_args, **kwargs)
-        if wide_args and result is wide_args[0]:
-            return args[0].copy_(result)
-        result = map_tensors(lambda t: t.to(narrower.get(t.dtype, t.dtype)), result)
-        return out.resize_as_(result).copy_(result) if isinstance(out, Tensor) else result
+    if machine.limited:
+        capacity.check_operation(func, args, kwargs, gpu)
+    name = operator_name(func)
+    try:
+        with torch._C._DisableAutocast():  # the CPU's autocast is not for these tensors
+            return randomness.draw(gpu, func, args, kwargs) if randomness.draws(name) else func(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        text = str(error)
+        if size := _HOST_FULL.search(text):
+            raise gpu.out_of_memory(int(size[1])) from None
+        if not (wider := dtypes.wider_dtypes(name, args, error)):
+            for pattern, wording in _REWORDINGS:
+                text = pattern.sub(wording, text)
+            if text != str(error):
+                error.args = (text,)
+            raise
+    return dtypes.run_wider(func, args, kwargs, wider)

@@ -103,6 +103,7 @@ def install(patches: Patches) -> None:
         "_cuda_canDeviceAccessPeer": lambda device, peer: False,
         "_cuda_get_sync_debug_mode": lambda: debug_mode[0],
         "_cuda_set_sync_debug_mode": lambda level: debug_mode.insert(0, level),
+        "_get_accelerator": lambda check=False: cuda,
         "_accelerator_getAccelerator": lambda: cuda,
         "_accelerator_getDeviceIndex": lambda: machine.at(None).index,
         "_accelerator_setDeviceIndex": _set_device,
@@ -126,6 +127,8 @@ def install(patches: Patches) -> None:
     for owner, replacements in ((torch._C, in_c), (torch.cuda, in_python)):
         for name, replacement in replacements.items():
             patches.set(owner, name, replacement)
+    markers = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
+    patches.set(torch.cuda.nvtx, "_nvtx", types.SimpleNamespace(**dict.fromkeys(markers, lambda *args: 0)))
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
     patches.wrap(torch.backends.cuda, "is_built", lambda _: True)
     patches.wrap(torch.backends.cudnn, "is_acceptable", lambda _, tensor: False)  # or RNNs would call cuDNN

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
@@ -14,7 +15,11 @@ from gpukit.simulator import activations, mode
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.machine import Gpu, machine
 from gpukit.simulator.patches import Patches
+from gpukit.simulator.rules.checks import SAME_DEVICE
 from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, name_of, storage_of, tag_storage, type_name
+
+
+WATCHED = "gpukit.watched"  # in a node's metadata
 
 
 def claim(gradient: Any, gpu: Gpu | None) -> bool:
@@ -77,8 +82,8 @@ def set_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def get_grad_fn(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Whoever holds a node may hook it, so tag what passes through it first."""
     node = func(*args)
-    if node is not None and (gpu := gpu_of(args[0])) and "gpukit.watched" not in node.metadata:
-        node.metadata["gpukit.watched"] = True
+    if node is not None and (gpu := gpu_of(args[0])) and WATCHED not in node.metadata:
+        node.metadata[WATCHED] = True
         if not isinstance(node, BackwardCFunction):
             node.register_prehook(functools.partial(_claim_all, gpu))
             node.register_hook(functools.partial(_claim_all, gpu))
@@ -101,7 +106,7 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     def on_device(gradient: Any) -> Any:
         __tracebackhide__ = True
         owner = leaf and leaf()  # a parameter may have moved since
-        gpu = (home and home.block.gpu) if owner is None else gpu_of(owner)
+        gpu = _still(home) if owner is None else gpu_of(owner)
         gradient = placed(gradient, gpu)
         result = hook(gradient)
         if isinstance(result, Tensor) and gradient is not None and bool(gpu_of(result)) != bool(gpu_of(gradient)):
@@ -144,6 +149,16 @@ def _seeds(outputs: Any, gradients: Any) -> Any:
     return seeds[0] if isinstance(gradients, Tensor) else tuple(seeds)
 
 
+def make_dual(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Forward-mode autograd would meet a tangent on the wrong device in the first operation; say so here."""
+    __tracebackhide__ = True
+    primal, tangent = (name_of(gpu_of(tensor)) for tensor in args[:2])
+    if primal != tangent and args[1].dim():
+        first, second = (primal, tangent) if primal.type == "cuda" else (tangent, primal)
+        raise RuntimeError(f"{SAME_DEVICE}found at least two devices, {first} and {second}!")
+    return func(*args, **kwargs)
+
+
 def backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     key = "gradient" if "gradient" in kwargs else "grad_tensors"
@@ -181,8 +196,9 @@ def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
         for output in outputs:
             node = output.grad_fn if isinstance(output, Tensor) else None
             if isinstance(node, BackwardCFunction) and node._forward_cls is cls and visible:  # type: ignore[attr-defined]
-                places = [[gpu_of(x) if isinstance(x, Tensor) else None for x in side] for side in (args, outputs)]
-                vars(node).setdefault("_gpukit", places)
+                inputs = {position: gpu_of(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+                places = [gpu_of(each) if isinstance(each, Tensor) else None for each in outputs]
+                vars(node).setdefault("_gpukit", (inputs, places))
                 break
     return result
 
@@ -192,20 +208,43 @@ def _run_function_backward(original: Callable[..., Any], node: Any, *gradients: 
     if "_gpukit" not in vars(node):  # its forward did not see the simulated devices either
         with DisableTorchFunction():
             return original(node, *gradients)
-    inputs, outputs = ([gpu and gpu.block.gpu for gpu in side] for side in node._gpukit)
+    inputs, outputs = node._gpukit
     if len(gradients) == len(outputs):
-        gradients = tuple(map(placed, gradients, outputs))
+        gradients = tuple(placed(gradient, _still(gpu)) for gradient, gpu in zip(gradients, outputs, strict=True))
     results = original(node, *gradients)
-    prefix = f"Function {type(node).__name__} returned an "
-    position = 0
-    for result, gpu, needed in zip(_as_tuple(results), inputs, node.needs_input_grad, strict=False):
-        if needed and isinstance(result, Tensor) and storage_of(result) is not None:
-            _check_gradient(result, gpu, position, prefix)
-        position += isinstance(result, Tensor) or needed
+    returned = dict(enumerate(_as_tuple(results)))
+    for index, (position, gpu) in enumerate(inputs.items()):
+        result = returned.get(position)
+        if node.needs_input_grad[position] and isinstance(result, Tensor) and storage_of(result) is not None:
+            _check_gradient(result, _still(gpu), index, f"Function {type(node).__name__} returned an ")
     return results
+
+
+def _still(gpu: Gpu | None) -> Gpu | None:
+    """None if that GPU belonged to an earlier simulation."""
+    return gpu.block.gpu if gpu else None
+
+
+def _push_saved_tensor_hooks(original: Callable[..., Any], pack: Any, unpack: Any) -> Any:
+    """Tensors are packed inside the mode's handler, but a hook such as `save_on_cpu` must see their device."""
+
+    def pack_in_view(tensor: Tensor) -> Any:
+        with mode.reentered():
+            return pack(tensor)
+
+    ours = getattr(pack, "__module__", "") != torch.utils.checkpoint.__name__
+    return original(pack_in_view if ours else pack, unpack)
+
+
+def _checkpoint_metadata(tensor: Tensor) -> dict[str, Any]:
+    """Checkpointing records this before an operation's result is tagged, and compares it after."""
+    with DisableTorchFunction():
+        return torch.utils.checkpoint._default_meta_extractor(tensor)
 
 
 def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)
     patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
     patches.wrap(BackwardCFunction, "apply", _run_function_backward)
+    patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saved_tensor_hooks)
+    patches.set_item(torch.utils.checkpoint._allowed_determinism_checks_to_fns, "default", _checkpoint_metadata)

@@ -9,9 +9,13 @@ from torch import Tensor
 from gpukit.simulator.machine import as_device
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.standins import stand_in
-from gpukit.simulator.tags import type_name
+from gpukit.simulator.tags import device_of, type_name
 
 _KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+_C_TYPES = {
+    torch.bool: "bool", torch.uint8: "unsigned char", torch.int32: "int", torch.int64: "long int",
+    torch.float16: "c10::Half", torch.float32: "float", torch.float64: "double",
+}  # fmt: skip
 
 
 def _construct(on_host: Any, expected: str, *args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -24,17 +28,20 @@ def _construct(on_host: Any, expected: str, *args: Any, device: Any = None, **kw
     if len(args) == 1 and isinstance(args[0], Tensor):
         found = args[0].device
         if found.type != expected and "cuda" in (found.type, expected):
-            raise TypeError(f"expected {_options(on_host.dtype, device)} (got {_options(args[0].dtype, found)})")
+            raise wrong_options(on_host.dtype, expected, args[0])
         return on_host(*args)
     made = on_host(*args, **kwargs)
     return made.to(device) if expected == "cuda" else made
 
 
-def _options(dtype: torch.dtype, device: torch.device) -> str:
-    name = {torch.float32: "float", torch.float64: "double", torch.int64: "long int", torch.int32: "int"}
-    return (
-        f"TensorOptions(dtype={name.get(dtype, dtype)}, device={device}, layout=Strided, requires_grad=false (default))"
-    )
+def wrong_options(dtype: torch.dtype, device_type: str, given: Tensor) -> TypeError:
+    def options(dtype: torch.dtype, device: object) -> str:
+        return (
+            f"TensorOptions(dtype={_C_TYPES.get(dtype, dtype)}, device={device}, layout=Strided, requires_grad=false "
+            "(default), pinned_memory=false (default), memory_format=(nullopt))"
+        )
+
+    return TypeError(f"expected {options(dtype, device_type)} (got {options(given.dtype, device_of(given))})")
 
 
 def _has_type(name: str, value: object) -> bool:

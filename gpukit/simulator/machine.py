@@ -131,7 +131,7 @@ class Machine:
         self.limited = False  # a memory size was given
         self.counting = False  # memory that only autograd holds is being counted too
         self.forked = False  # this process was forked after its parent used CUDA
-        self.careful = False  # either of the last two: no operation may take the short path
+        self.careful = False  # limited or forked: no operation may take the short path
 
     def configure(self, settings: Settings | None) -> None:
         count = settings.gpus if settings else 0
@@ -145,7 +145,8 @@ class Machine:
             gpu.capacity, gpu.mark = memory or DEFAULT_MEMORY, 0
         self.limited = memory is not None
         if not settings:
-            self.counting = self.forked = self.careful = False
+            self.counting = self.forked = False
+        self.careful = self.limited or self.forked
 
     def at(self, index: int | None) -> Gpu:
         """The GPU with this ordinal, or the current one; CUDA starts here, as it does on first use."""

@@ -15,6 +15,9 @@ _reserved_peaks: defaultdict[Gpu, int] = defaultdict(int)
 
 
 def _counted(index: int | None) -> Gpu:
+    __tracebackhide__ = True
+    if index is not None and not 0 <= index < len(machine.gpus):
+        raise RuntimeError(f"Invalid device argument {index}: did you call init?")
     gpu = machine.at(index)
     activations.start_counting()
     gpu.settle()

@@ -16,7 +16,7 @@ from torch._C import (
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from gpukit.simulator import calls
+from gpukit.simulator import activations, calls
 from gpukit.simulator.machine import machine
 from gpukit.simulator.tags import tag
 
@@ -97,7 +97,7 @@ class SimulatedGpu(TorchFunctionMode):
 
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             if not calls.differs_on_cuda(error):
                 raise
         else:
@@ -114,8 +114,11 @@ class SimulatedGpu(TorchFunctionMode):
                         storage._gpukit = gpu.block(size)
                     else:
                         storage._gpukit = gpu.allocate(size)
-                return result
-            return tag(result, gpu)
+            else:
+                tag(result, gpu)
+            if machine.counting:
+                activations.count_saved(result, gpu)
+            return result
         return calls.run(func, args, kwargs or {})
 
 

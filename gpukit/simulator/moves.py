@@ -4,10 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gpukit.simulator import calls
+from gpukit.simulator.activations import COUNTED
 from gpukit.simulator.calls import Args, Kwargs
+from gpukit.simulator.gradients import WATCHED
 from gpukit.simulator.machine import CPU, Gpu, as_device, cuda_error, machine
+from gpukit.simulator.legacy import wrong_options
+from gpukit.simulator.rules.checks import SAME_DEVICE
 from gpukit.simulator.tags import PINNED, device_of, gpu_of, name_of, storage_of, tag, tensors_in, type_name
 
 
@@ -22,13 +27,16 @@ def move(tensor: Tensor, device: torch.device | None, **options: Any) -> Tensor:
         raise cuda_error("initialization error", code=3)
     if source is target:
         return tag(tensor.to(None if device is None else CPU, **options), target)  # type: ignore[no-any-return]
-    if target and tensor.layout is torch.strided and not tensor.is_nested:
-        target.check_room(tensor.numel() * (options.get("dtype") or tensor.dtype).itemsize)
+    with torch._C.DisableTorchFunction():
+        if target and tensor.layout is torch.strided and not tensor.is_nested:
+            target.check_room(tensor.numel() * (options.get("dtype") or tensor.dtype).itemsize)
     moved: Tensor = tag(tensor.to(CPU, **{**options, "copy": True}), target)
-    if (node := moved.grad_fn) is not None:
+    with torch._C.DisableTorchFunction():
+        node: Any = moved.grad_fn
+    if node is not None:
         # The gradient is copied back, so that no storage is ever shared between two devices.
         node.register_hook(lambda grads, _: tuple(g if g is None else _fresh_copy(g, source) for g in grads))
-        node.metadata["gpukit.counted"] = node.metadata["gpukit.watched"] = True
+        node.metadata[COUNTED] = node.metadata[WATCHED] = True
     if options.get("non_blocking") and not target and (storage := storage_of(moved)) is not None:
         storage._gpukit = PINNED
     return moved
@@ -49,6 +57,8 @@ def to(func: Any, args: Args, kwargs: Kwargs) -> Any:
         rest[:1] = device_of(rest[0]), rest[0].dtype
     elif rest and (isinstance(rest[0], torch.dtype) or rest[0] in (float, int, bool, complex)):
         rest.insert(0, None)
+    elif rest and not isinstance(rest[0], torch.device | str | int | None):
+        return func(*args, **kwargs)  # no device: PyTorch says what is wrong
     options.update(zip(("device", "dtype", "non_blocking", "copy"), rest, strict=False))
     device = options.pop("device", None)
     if options.get("dtype") in (float, int, bool, complex):
@@ -134,14 +144,18 @@ def from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def sparse_factory(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Sparse constructors bring their indices and values to one device: the one named, or else the values'."""
+    """Sparse constructors bring their indices and values to the device named, or else want them on one."""
     __tracebackhide__ = True
-    parts = [part for part in (*args, *kwargs.values()) if isinstance(part, Tensor)]
-    if kwargs.get("device") is not None:
-        device = as_device(kwargs["device"])
-    else:
-        device = device_of(parts[-1]) if parts else CPU
-    args, kwargs = calls.map_tensors(lambda part: move(part, device), (args, kwargs))
+    devices = [device_of(part) for part in (*args, *kwargs.values()) if isinstance(part, Tensor)] or [CPU]
+    device = devices[-1] if kwargs.get("device") is None else as_device(kwargs["device"])
+    if kwargs.get("device") is None and devices[0] != device:
+        if func is not torch.sparse_coo_tensor:
+            raise RuntimeError("Values and crow_indices need to be on the same device.")
+        raise RuntimeError(
+            f"{SAME_DEVICE}got values is on {device}, different from other tensors on {devices[0]} (when checking "
+            "argument in method wrapper_SparseCUDA___sparse_coo_tensor_with_dims_and_tensors)"
+        )
+    args, kwargs = tree_map_only(Tensor, lambda part: move(part, device), (args, kwargs))
     return calls.create(func, args, {**kwargs, "device": device}, None)
 
 
@@ -150,7 +164,7 @@ def legacy_new(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     gpu = gpu_of(args[0])
     if len(args) == 2 and isinstance(args[1], Tensor) and gpu_of(args[1]) is not gpu:
-        raise TypeError(f"expected {type_name(args[0])} (got {type_name(args[1])})")
+        raise wrong_options(args[0].dtype, name_of(gpu).type, args[1])
     if gpu and len(args) == 2 and hasattr(args[1], "__array_interface__"):
         return move(func(*args), gpu.device)
     return calls.create(func, args, kwargs, gpu)
@@ -162,19 +176,6 @@ def copy_(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) > 1 and isinstance(args[1], Tensor) and args[1].requires_grad and torch.is_grad_enabled():
         args = (args[0], move(args[1], device_of(args[0])), *args[2:])
     gpu = gpu_of(args[0])
-    return tag(func(*args, **kwargs), gpu)
-
-
-def set_(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    __tracebackhide__ = True
-    gpu, source = gpu_of(args[0]), args[1] if len(args) > 1 else kwargs.get("source")
-    if source is not None:
-        other = device_of(source) if isinstance(source, Tensor) else getattr(source, "_untyped_storage", source).device
-        if other != device_of(args[0]):
-            raise RuntimeError(
-                f'Attempted to set the storage of a tensor on device "{device_of(args[0])}" to a storage on '
-                f'different device "{other}".  This is no longer allowed; the devices must match.'
-            )
     return tag(func(*args, **kwargs), gpu)
 
 

@@ -26,22 +26,19 @@ def _group(original: Callable[..., Groups], lists: list[list[Any]], with_indices
                 )
                 for member, tensors in zip(members, lists, strict=True):
                     if tensors:
-                        _check(tensors[index], gpu)
+                        _check(original, tensors[index], gpu)
                         member.append(tensors[index])
                 if with_indices:
                     positions.append(index)
     return groups
 
 
-def _check(tensor: Any, gpu: object) -> None:
+def _check(original: Callable[..., Groups], tensor: Any, gpu: object) -> None:
     __tracebackhide__ = True
     if tensor is None or (here := gpu_of(tensor)) is gpu:
         return
     if here or tensor.dtype not in (torch.float32, torch.float64):
-        raise RuntimeError(
-            "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can "
-            "be CPU and float32/64 notwithstanding"
-        )
+        original([[torch.empty(0)], [torch.empty(0, device="meta")]], False)  # raises, in this release's words
 
 
 def install(patches: Patches) -> None:

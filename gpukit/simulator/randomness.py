@@ -1,9 +1,7 @@
 """Each GPU draws from a generator of its own, and refuses the CPU's."""
 
-import contextlib
 import threading
 import types
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -47,26 +45,27 @@ def check_generator(generator: object, gpu: Gpu | None) -> None:
             raise RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
 
 
-@contextlib.contextmanager
-def drawing_on(gpu: Gpu, func: Any, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields the keyword arguments with which `func` draws from the GPU's generator."""
-    builtin = isinstance(func, types.BuiltinFunctionType | types.MethodDescriptorType)
+def draw(gpu: Gpu, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run `func` on the GPU's generator, unless it was given one."""
+    __tracebackhide__ = True
     if kwargs.get("generator") is not None:
-        yield kwargs
-    elif "generator" in kwargs or (builtin and _takes_generator(operator_name(func))):
-        yield {**kwargs, "generator": gpu.generator}
-    else:  # dropout and its like know only the default generator, so lend it the GPU's state
-        host, set_state = torch.default_generator, torch._C.Generator.set_state
-        with _swapping:
-            with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
-                before = host.get_state()
-                host.set_state(gpu.generator.get_state())
-            try:
-                yield kwargs
-            finally:
-                with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
-                    set_state(gpu.generator, host.get_state())
-                    host.set_state(before)
+        return func(*args, **kwargs)
+    builtin = isinstance(func, types.BuiltinFunctionType | types.MethodDescriptorType)
+    if "generator" in kwargs or (builtin and _takes_generator(operator_name(func))):
+        return func(*args, **{**kwargs, "generator": gpu.generator})
+    with _swapping:  # dropout and its like know only the default generator, so lend it the GPU's state
+        _swap_states(gpu.generator, torch.default_generator)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _swap_states(gpu.generator, torch.default_generator)
+
+
+def _swap_states(first: torch.Generator, second: torch.Generator) -> None:
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        states = first.get_state(), second.get_state()
+        torch._C.Generator.set_state(first, states[1])
+        torch._C.Generator.set_state(second, states[0])
 
 
 def _new_generator(device: Any = "cpu") -> torch.Generator:

@@ -10,7 +10,7 @@ from torch.utils._device import _device_constructors
 from gpukit.simulator import attributes, calls, gradients, moves, randomness
 from gpukit.simulator.mode import UNTOUCHED, USUAL, USUAL_FOR_FLOATS, Handler
 from gpukit.simulator.names import operator_name
-from gpukit.simulator.rules import kernels
+from gpukit.simulator.rules import dtypes, verdicts
 
 _ATTRIBUTES: dict[tuple[str, str], Handler | int] = {
     ("device", "__get__"): attributes.device,
@@ -33,7 +33,6 @@ _BY_NAME: dict[str, Handler | int] = {
     "type_as": moves.type_as,
     "new": moves.legacy_new,
     "copy_": moves.copy_,
-    "set_": moves.set_,
     "pin_memory": moves.pin_memory,
     "is_pinned": moves.is_pinned,
     "device": moves.name_device,
@@ -50,6 +49,7 @@ _BY_NAME: dict[str, Handler | int] = {
     **dict.fromkeys(("apply_", "map_", "map2_"), attributes.cpu_only),
     "backward": gradients.backward,
     "grad": gradients.grad,
+    "_make_dual": gradients.make_dual,
     "register_hook": gradients.register_hook,
     **dict.fromkeys(("resize_", "resize_as_"), calls.run),
     **dict.fromkeys(
@@ -85,9 +85,9 @@ def choose(func: Any) -> Handler | int:
         return moves.factory
     if name.endswith("_like") or name.startswith("new_"):
         return moves.like
-    if randomness.draws(name) or kernels.always_checked(name):
+    if randomness.draws(name) or name in verdicts.ALWAYS_JUDGED:
         return calls.run
-    return USUAL_FOR_FLOATS if kernels.may_refuse(name) else USUAL
+    return USUAL_FOR_FLOATS if dtypes.may_refuse(name) else USUAL
 
 
 def _is_pytorchs(func: Any, name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from gpukit.simulator.machine import as_device, machine
+from gpukit.simulator.machine import CPU, as_device, machine
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.standins import stand_in
 
@@ -21,8 +21,14 @@ class _Thread(threading.local):
         self.entered: list[Stream] = []
 
 
-class Stream:
+class Stream(torch._C.Stream):  # so that `tensor.record_stream` accepts it
+    # These hide the base's read-only fields, which describe a CPU stream.
+    device: torch.device = CPU
+    device_index = stream_id = 0
     device_type = _CUDA_DEVICE_TYPE
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return super().__new__(cls, "cpu")  # type: ignore[call-arg]
 
     def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
         index = identity.get("device_index", None if device is None else as_device(device).index)
@@ -59,6 +65,9 @@ class Stream:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
         return hash((self.device, self.stream_id))

@@ -16,6 +16,7 @@ class Kernel:
 
     checked: bool  # PyTorch generates a check that all operands share a device, 0-dim ones included
     wrapper: str  # the generated function, which that check's message names
+    places_out: bool = False  # not a pointwise kernel, and it compares `out=` with its input
 
 
 @functools.cache
@@ -33,20 +34,20 @@ def _entry(operator: str) -> dict[str, Any]:
     return yaml.safe_load(_sources()[operator])[0] if operator in _sources() else {}
 
 
-def _dispatches_to(entry: dict[str, Any], key: str) -> bool:
-    return any(key in re.split(r",\s*", keys) for keys in entry.get("dispatch", {}))
+def _has_cuda(entry: dict[str, Any]) -> bool:
+    return any("CUDA" in re.split(r",\s*", keys) for keys in entry.get("dispatch", {}))
 
 
 @functools.cache
-def cuda_kernel(operator: str, backend: str = "CUDA") -> Kernel | None:
+def cuda_kernel(operator: str) -> Kernel | None:
     """The kernel of an overload such as "clamp.Tensor"; None for a composite, whose inner operators decide."""
     entry = _entry(operator)
     name, _, overload = operator.partition(".")
     checked = entry.get("device_check") != "NoCheck"
-    is_out = bool(re.search(r"\*.*Tensor\(\w!\).*\) ->", entry.get("func", "")))
+    if re.search(r"\*.*Tensor\(\w!\).*\) ->", entry.get("func", "")):
+        name += "_out"
     group = _entry(entry["structured_delegate"]) if "structured_delegate" in entry else entry
-    if group.get("structured") and backend == "CUDA" and (_dispatches_to(group, "CUDA") or "ufunc_inner_loop" in group):
-        return Kernel(checked, f"wrapper_CUDA_{name}{'_out' * is_out}{'_' * bool(overload)}{overload}")
-    if _dispatches_to(entry, backend):
-        return Kernel(checked, f"wrapper_{backend}_{overload}_{name}{'_out' * is_out}")
-    return None
+    if group.get("structured") and (_has_cuda(group) or "ufunc_inner_loop" in group):
+        wrapper = f"wrapper_CUDA_{name}_{overload}" if overload else f"wrapper_CUDA_{name}"
+        return Kernel(checked, wrapper, places_out="structured_inherits" not in group and entry is group)
+    return Kernel(checked, f"wrapper_CUDA_{overload}_{name}") if _has_cuda(entry) else None

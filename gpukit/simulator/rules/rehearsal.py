@@ -1,8 +1,8 @@
-"""Find what CUDA does with a call whose operands are on several devices, by rehearsing it.
+"""Find what CUDA does with a doubtful call by rehearsing it.
 
 GPU operands are replaced by doubles that claim to be on the meta device. PyTorch's own composite operators
 then run as they would on CUDA: they make their checks, move what they move and create temporaries beside their
-inputs. Each operator that has a CUDA kernel gets that kernel's device check, and is then computed on the CPU.
+inputs. Each operator that has a CUDA kernel gets that kernel's checks, and is then computed on the CPU.
 """
 
 import warnings
@@ -11,20 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from gpukit.simulator.rules import checks, convolution
+from gpukit.simulator.machine import CPU
+from gpukit.simulator.rules import by_hand, checks, dtypes, layers
 from gpukit.simulator.rules.checks import Call
 from gpukit.simulator.rules.operator_data import cuda_kernel
 from gpukit.simulator.tags import ORDINARY, gpu_of, tensors_in
 
-_COMPOSITES = (
-    DispatchKey.CompositeImplicitAutograd,
-    DispatchKey.CompositeExplicitAutograd,
-    DispatchKey.CompositeExplicitAutogradNonFunctional,
-)
-_BY_HAND = {**checks.BY_HAND, "convolution": convolution.check, "_convolution": convolution.check}
+_EXPLICIT = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
 
 
 class Double(Tensor):
@@ -46,6 +43,43 @@ class Double(Tensor):
         return NotImplemented
 
 
+def _has(func: Any, key: DispatchKey) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+
+
+def _inner_kernel(func: Any, call: Call) -> DispatchKey | None:
+    """Make the operator's checks. If it leaves them to its inner operators, return the composite to run."""
+    operator = func.name().removeprefix("aten::")
+    name, kernel = operator.partition(".")[0].removesuffix("_"), cuda_kernel(operator)
+    devices = {tensor.device for _, tensor in call.tensors()}
+    on_gpu, mixed = any(device.type == "meta" for device in devices), len(devices) > 1
+    if on_gpu and name in layers.CHECKS:
+        layers.CHECKS[name](call)
+    if mixed and name in by_hand.ALSO:
+        by_hand.ALSO[name](call)
+
+    if on_gpu and name in ("convolution", "_convolution"):
+        layers.convolution(call)
+    elif mixed and kernel and kernel.checked:
+        checks.generated(call, kernel.wrapper)
+    elif mixed and name in by_hand.INSTEAD:
+        by_hand.INSTEAD[name](call)
+    elif kernel and not name.startswith("_foreach_"):
+        if mixed and kernel.places_out:
+            checks.out_beside_input(call)
+        if mixed:
+            checks.pointwise(call)
+    elif _has(func, DispatchKey.CompositeImplicitAutograd):
+        return DispatchKey.CompositeImplicitAutograd
+    elif composite := next((key for key in _EXPLICIT if _has(func, key)), None):
+        if mixed or name == "_pack_padded_sequence":  # which returns its batch sizes on the CPU
+            return composite
+    elif on_gpu and func.namespace == "aten" and not kernel:
+        raise checks.no_kernel(func.name())
+    dtypes.check(name, call)
+    return None
+
+
 class _Stage(TorchDispatchMode):
     def __init__(self, home: int, originals: list[Any]) -> None:
         super().__init__()
@@ -58,24 +92,15 @@ class _Stage(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._with_values, (args, kwargs or {}))
-        schema = func._schema
-        call = Call(schema, dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs)
-        if len({tensor.device for _, tensor in call.tensors()}) > 1:
-            name = schema.name.partition("::")[2]
-            kernel = cuda_kernel(f"{name}.{schema.overload_name}".rstrip(".")) if func.namespace == "aten" else None
-            by_hand = _BY_HAND.get(name.removesuffix("_"))
-            if kernel and kernel.checked:
-                checks.generated(call, kernel)
-            elif by_hand:
-                by_hand(call)
-            elif kernel and not name.startswith("_foreach_"):
-                checks.pointwise(call)
-            else:
-                for key in _COMPOSITES:
-                    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key):
-                        with self:
-                            return func._op_dk(key, *args, **kwargs)
-        return self._compute(func, call, args, kwargs)
+        names = [argument.name for argument in func._schema.arguments]
+        call = Call(func._schema, dict(zip(names, args, strict=False)) | kwargs)
+        if composite := _inner_kernel(func, call):
+            with self:
+                return func._op_dk(composite, *args, **kwargs)
+        result = self._compute(func, call, args, kwargs)
+        if func.is_view and args[0].requires_grad and isinstance(result, Tensor) and result.is_floating_point():
+            result.requires_grad = True  # matmul chooses between mm and bmm by this
+        return result
 
     def _with_values(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(data, device=double.device)` makes a plain meta tensor, without values."""
@@ -84,13 +109,12 @@ class _Stage(TorchDispatchMode):
         return tensor
 
     def _compute(self, func: Any, call: Call, args: Any, kwargs: Any) -> Any:
-        written = [tensor for _, tensor in call.tensors(written=True)]
-        device = kwargs.get("device") or next((t.device for _, t in call.tensors() if t.is_meta), torch.device("cpu"))
-        if "device" in kwargs:
-            kwargs = {**kwargs, "device": torch.device("cpu")}
-        if "generator" in kwargs:
-            kwargs = {**kwargs, "generator": None}
-        returned: dict[int, Tensor] = {}
+        devices = [tensor.device for _, tensor in call.tensors()]
+        if func._opname in by_hand.FOLLOW_FIRST:
+            del devices[1:]
+        device = kwargs.get("device") or next((device for device in devices if device.type == "meta"), CPU)
+        kwargs = kwargs | {name: value for name, value in (("device", CPU), ("generator", None)) if name in kwargs}
+        written, returned = call.outputs, {}
 
         def on_cpu(tensor: Tensor) -> Tensor:
             values = tensor.values_on_cpu if isinstance(tensor, Double) else tensor
@@ -101,29 +125,41 @@ class _Stage(TorchDispatchMode):
             return values
 
         def on_device(values: Tensor) -> Tensor:
-            if id(values) in returned:
-                return returned[id(values)]
-            return (
-                Double(values, self.home if device.index is None else device.index) if device.type == "meta" else values
-            )
+            if id(values) in returned or device.type != "meta":
+                return returned.get(id(values), values)
+            return Double(values, self.home if device.index is None else device.index)
 
         cpu_args, cpu_kwargs = tree_map_only(Tensor, on_cpu, (args, kwargs))
         return tree_map_only(Tensor, on_device, func(*cpu_args, **cpu_kwargs))
 
 
+def is_batch_of_scalars(tensor: Tensor) -> bool:
+    """Under vmap a tensor may look 0-dim without being so."""
+    inner = tensor
+    while is_functorch_wrapped_tensor(inner):
+        inner = get_unwrapped(inner)
+    return tensor.dim() == 0 < inner.dim()
+
+
+def _without_view_tracking() -> Any:
+    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, True)  # type: ignore[attr-defined]
+
+
 def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], home: int) -> list[int | None]:
     """The GPU index, or None, of each tensor that the call returns. Nothing of the user's is changed."""
     originals = []
-    gpus = {id(tensor): gpu_of(tensor) for tensor in tensors_in((args, kwargs))}
 
     def double(tensor: Tensor) -> Tensor:
-        if type(tensor) in ORDINARY and not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if type(tensor) in ORDINARY and not is_functorch_wrapped_tensor(tensor):
             values = tensor.data  # with a version counter of its own
         else:
-            values = torch.zeros(tensor.shape, dtype=tensor.dtype)
+            values = torch.zeros((1,) if is_batch_of_scalars(tensor) else tensor.shape, dtype=tensor.dtype)
         originals.append(values.untyped_storage())
-        gpu = gpus.get(id(tensor))
-        return Double(values, gpu.index) if gpu else values
+        gpu = gpu_of(tensor)
+        actor = Double(values, gpu.index) if gpu else values
+        if tensor.requires_grad and not actor.is_inference():
+            actor.requires_grad = True
+        return actor
 
     with (
         torch._C.DisableTorchFunction(),
@@ -136,7 +172,7 @@ def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], home: int
         random_state = torch.default_generator.get_state()
         try:
             args, kwargs = tree_map_only(Tensor, double, (args, kwargs))
-            with _Stage(home, originals):
+            with torch._C._AutoDispatchBelowAutograd(), _without_view_tracking(), _Stage(home, originals):
                 result = func(*args, **kwargs)
         finally:
             torch.default_generator.set_state(random_state)

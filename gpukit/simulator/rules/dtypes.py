@@ -1,0 +1,111 @@
+"""The dtypes for which only one of CUDA and the CPU has a kernel."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from gpukit.simulator.rules.checks import Call, Refused
+from gpukit.simulator.tags import scalar_name, tensors_in
+
+_SIGNED = frozenset({torch.int8, torch.int16, torch.int32, torch.int64})
+_WHOLE = _SIGNED | {torch.uint8, torch.bool}
+_HALVES = frozenset({torch.float16, torch.bfloat16})
+
+# ATen operator: the dtypes that CUDA refuses, and the kernel that its message names.
+_REFUSED: dict[str, tuple[frozenset[torch.dtype], str]] = {
+    **dict.fromkeys(("addbmm", "addmm", "mm"), (_WHOLE, "addmm_cuda")),
+    **dict.fromkeys(("_trilinear", "baddbmm", "bmm"), (_WHOLE, "baddbmm_cuda")),
+    **dict.fromkeys(("addmv", "mv"), (_WHOLE, "addmv_impl_cuda")),
+    **dict.fromkeys(("dot", "vdot"), (_WHOLE, "dot")),
+    **dict.fromkeys(("_log_softmax", "_softmax"), (_WHOLE, "host_softmax")),
+    **dict.fromkeys(("_upsample_bilinear2d_aa", "upsample_bilinear2d"), (_WHOLE, "upsample_bilinear2d_out_frame")),
+    **dict.fromkeys(("_upsample_bicubic2d_aa", "upsample_bicubic2d"), (_WHOLE, "upsample_bicubic2d_out_frame")),
+    "_adaptive_avg_pool2d": (_WHOLE, "adaptive_avg_pool2d_cuda"),
+    "_cdist_forward": (_HALVES, "cdist_cuda"),
+    "avg_pool2d": (_WHOLE, "avg_pool2d_out_cuda_frame"),
+    "avg_pool3d": (_WHOLE, "avg_pool3d_out_cuda"),
+    "histc": (_HALVES, "histc"),
+    "igamma": (_HALVES, "igamma_cuda"),
+    "igammac": (_HALVES, "igammac_cuda"),
+    "max_pool2d_with_indices": (_WHOLE, "max_pool2d_with_indices_out_cuda_frame"),
+    "max_pool3d_with_indices": (_WHOLE, "max_pool3d_with_indices_out_frame"),
+    "scatter_reduce": (frozenset({torch.bool}), "cuda_scatter_gather_base_kernel_func"),
+    "upsample_nearest2d": (_SIGNED, "upsample_nearest2d_out_frame"),
+}
+# The public functions that reach those operators, or one of the layers that mind their weights' dtype.
+_REACHING = re.compile(
+    r"(add|badd)?b?mm|(add)?mv|v?dot|(linalg_)?(matmul|matrix_power|multi_dot)|chain_matmul|einsum|inner|tensordot"
+    r"|(bi)?linear|(log_)?softmax|cross_entropy|conv(olution|(_transpose)?\dd)|(adaptive_)?(avg|max)_pool\dd\w*"
+    r"|interpolate|(batch|group|instance|layer|local_response)_norm|cdist|histc|igammac?|special_gammaincc?"
+    r"|scatter_reduce"
+)
+
+# Functions that CUDA has for a dtype which the CPU lacks, and the dtypes to compute them in.
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+_CUDA_ONLY: dict[str, dict[torch.dtype, torch.dtype]] = {
+    "histc": dict.fromkeys(_SIGNED | {torch.uint8}, torch.float64),
+    **dict.fromkeys(("abs", "softsign"), {torch.bool: torch.uint8}),
+    "trace": {torch.bool: torch.int64, **_WIDER},
+}
+_CUDA_HALVES = re.compile(
+    r"avg_pool3d|interpolate|_upsample_\w+|local_response_norm|multi(label)?_margin_loss|rrelu|round|(special_)?polygamma"
+    r"|fft_\w+|stft|sampled_addmm"
+)
+_NO_CPU_KERNEL = re.compile(r"not implemented for '|Unsupported dtype")
+
+
+@functools.cache
+def may_refuse(name: str) -> bool:
+    return bool(_REACHING.fullmatch(name.removesuffix("_")))
+
+
+def is_doubtful(name: str, operands: list[Tensor]) -> bool:
+    """Whether a call on one GPU has dtypes that CUDA might refuse."""
+    if not may_refuse(name):
+        return False
+    with torch._C.DisableTorchFunction():
+        dtypes = {tensor.dtype for tensor in operands}
+    return dtypes not in ({torch.float32}, {torch.float64})
+
+
+def check(name: str, call: Call) -> None:
+    """Raise what this ATen operator's CUDA kernel says of its operands' dtype."""
+    refused, kernel = _REFUSED.get(name, (frozenset(), ""))
+    operands = [tensor for _, tensor in call.tensors()]
+    if not kernel or not operands[0].is_meta or operands[0].dtype not in refused or call["reduce"] in ("sum", "mean"):
+        return
+    dtype = operands[0].dtype
+    if name == "histc" and dtype == torch.float16:
+        raise Refused("HalfTensor is not supported")
+    if name == "scatter_reduce" or all(tensor.dtype == dtype and tensor.numel() for tensor in operands):
+        raise Refused(f"\"{kernel}\" not implemented for '{scalar_name(dtype)}'", NotImplementedError)
+
+
+def wider_dtypes(name: str, args: tuple[Any, ...], error: Exception) -> dict[torch.dtype, torch.dtype]:
+    """If the CPU lacks a kernel that CUDA has, the dtypes to compute in instead."""
+    if not _NO_CPU_KERNEL.search(str(error)):
+        return {}
+    name, dtypes = name.removesuffix("_"), {tensor.dtype for tensor in tensors_in(args)}
+    wider = _WIDER if torch.complex32 in dtypes or _CUDA_HALVES.fullmatch(name) else _CUDA_ONLY.get(name, {})
+    return {dtype: wider[dtype] for dtype in dtypes if dtype in wider}
+
+
+def run_wider(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], wider: dict[torch.dtype, torch.dtype]
+) -> Any:
+    narrower = {wide: narrow for narrow, wide in wider.items() if wide != torch.int64}
+    if narrower.keys() & {torch.float32, torch.complex64}:
+        narrower = {torch.float32: torch.float16, torch.complex64: torch.complex32} | narrower
+    out = kwargs.get("out")
+    options = {key: value for key, value in kwargs.items() if key != "out"}
+    wide_args, options = tree_map_only(Tensor, lambda t: t.to(wider.get(t.dtype, t.dtype)), (args, options))
+    result = func(*wide_args, **options)
+    if result is wide_args[0]:
+        return args[0].copy_(result)
+    result = tree_map_only(Tensor, lambda t: t.to(narrower.get(t.dtype, t.dtype)), result)
+    return out.resize_as_(result).copy_(result) if isinstance(out, Tensor) else result
