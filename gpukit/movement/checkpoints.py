@@ -20,6 +20,7 @@ from gpukit.placement.walker import walk
 from gpukit.report import printable
 
 _LONGEST_PATH = 12
+_MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
 
 
 def save(obj: object, path: str | os.PathLike[str]) -> None:
@@ -80,8 +81,8 @@ def _path(path: object, usage: str) -> Path:
 
 def _unregistered_parameter(module: torch.nn.Module) -> str | None:
     """The way to a parameter that the module trains through a plain list or dict, which its state dict lacks."""
-    held = (part.value for layer in module.modules() for part in parts(layer) if part.role == "attribute")
-    if not any(isinstance(value, list | dict | tuple) and next(parts(value), None) for value in held):
+    held = (vars(layer)[name] for layer in module.modules() for name in vars(layer).keys() - _MODULE_MACHINERY)
+    if not any(isinstance(value, (list, dict, tuple)) and next(parts(value), None) for value in held):
         return None
     lost = (found for found in walk({"": module}).found if found.unregistered and " -> " not in found.path)
     return next((found.path for found in lost if isinstance(found.value, torch.nn.Parameter)), None)

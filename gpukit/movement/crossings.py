@@ -1,6 +1,7 @@
 """Which PyTorch calls copy between devices or wait for one, told from their arguments and result alone."""
 
 from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType, NoneType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Call(NamedTuple):
 Rule = Callable[[Call], Iterator[Crossing]]
 WAIT = Crossing(None, waits=True)
 _CPU = torch.device("cpu")
+_NOT_POSITIONS = (slice, EllipsisType, NoneType, list, tuple, range, np.ndarray, torch.Tensor)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -120,7 +122,9 @@ def _indexes(call: Call) -> Iterator[Crossing]:
     # Assigning one number through a mask is a fill, which needs no count of the mask.
     value = call.argument(2)
     fills = value is not None and not _on_device(value) and getattr(value, "ndim", 0) == 0
-    for item in index if isinstance(index, tuple) else (index,):
+    # PyTorch still reads a list of slices, None and the like as if it were a tuple.
+    several = isinstance(index, list) and any(isinstance(item, _NOT_POSITIONS) for item in index)
+    for item in index if several or isinstance(index, tuple) else (index,):
         if isinstance(item, slice):
             for bound in (item.start, item.stop, item.step):
                 yield from _read(bound)
@@ -135,7 +139,7 @@ def _indexes(call: Call) -> Iterator[Crossing]:
 
 def _index_size(index: Any) -> int:
     """A mask on the host is turned into positions there, and those are copied."""
-    for _ in _tensors_in(index if isinstance(index, list) else ()):
+    if isinstance(index, list) and next(_tensors_in(index), None) is not None:
         return 8 * len(index)
     positions = torch.as_tensor(index, device="cpu")
     if positions.dim() == 0:

@@ -5,11 +5,15 @@ import torch
 from gpukit.placement.looking import type_name
 
 Device = torch.device | str | int
+_DEVICE = torch.device
+_SPELLINGS = (str, int, torch.device)
 
 
 def parse(device: Device) -> torch.device:
     """Any spelling that PyTorch accepts."""
-    if isinstance(device, str | int | torch.device) and not isinstance(device, bool):
+    if type(device) is _DEVICE:
+        return device
+    if isinstance(device, _SPELLINGS) and not isinstance(device, bool):
         return torch.device(device)
     if isinstance(device, torch.dtype):
         raise TypeError(f"{device} is a dtype, not a device: gpukit only changes where tensors are.")

@@ -31,10 +31,11 @@ class Mover(Rebuilder):
         self.delegated: dict[int, Any] = {}
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        moved = self.tensors.get(id(tensor))
-        if moved is None:
-            moved = tensor.to(self.device, non_blocking=True) if self.non_blocking else tensor.to(self.device)
-            self.tensors[id(tensor)] = moved
+        key = id(tensor)
+        if key in self.tensors:
+            return self.tensors[key]
+        device = self.device
+        moved = self.tensors[key] = tensor.to(device, non_blocking=True) if self.non_blocking else tensor.to(device)
         return moved
 
     def resident(self, obj: Resident) -> Any:

@@ -1,7 +1,8 @@
 """`to`."""
 
 import sys
-from typing import TypeVar, cast
+from functools import partial
+from typing import TypeVar
 
 from gpukit.movement import devices, refusals
 from gpukit.movement.loaders import DeviceLoader
@@ -20,12 +21,11 @@ def to(obj: _T, device: devices.Device, *, preload: bool = False) -> _T:
     """
     mover = Mover(devices.parse(device), PreloadedLoader if preload else DeviceLoader)
     try:
-        moved = mover.rebuild(obj)
+        moved: _T = mover.rebuild(obj)
     except RecursionError:
         raise refusals.too_deep(refusals.name_of(obj, sys._getframe(1))) from None
     if preload and not any(isinstance(result, PreloadedLoader) for result in mover.delegated.values()):
         raise TypeError("preload=True is for a DataLoader, and there is none here. Other things move at once anyway.")
     if mover.residents or mover.holders or not (mover.tensors or mover.delegated):
-        caller = sys._getframe(1)
-        moved = settle(mover, obj, moved, lambda: refusals.name_of(obj, caller))
-    return cast(_T, moved)
+        moved = settle(mover, obj, moved, partial(refusals.name_of, obj, sys._getframe(1)))
+    return moved

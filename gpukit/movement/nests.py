@@ -27,6 +27,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Size
 _VALUES = (*ATOMS, bytearray, range, slice, enum.Enum, PurePath, np.generic)
 _RECORDS = (SimpleNamespace, argparse.Namespace, Mapping, UserList, Distribution, Transform, Constraint)
 _REMEMBERED_TYPES = 512
+_TENSOR = torch.Tensor
 
 
 class Rebuilder:
@@ -41,13 +42,14 @@ class Rebuilder:
 
     def rebuild(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is torch.Tensor:
+        if kind is _TENSOR:
             return self.tensor(obj)
         if kind in ATOMS:
             return obj
-        if id(obj) in self.copies:
-            return self.copies[id(obj)]
-        new = self.copies[id(obj)] = (_handlers.get(kind) or _choose(kind))(self, obj)
+        key = id(obj)
+        if key in self.copies:
+            return self.copies[key]
+        new = self.copies[key] = (_handlers.get(kind) or _choose(kind))(self, obj)
         return new
 
     def tensor(self, tensor: torch.Tensor) -> Any:
@@ -122,8 +124,10 @@ def _plain_dict(rebuilder: Rebuilder, obj: dict[Any, Any]) -> Any:
 
 
 def _plain_list(rebuilder: Rebuilder, obj: list[Any]) -> Any:
-    new = rebuilder.copies[id(obj)] = []
-    new += map(rebuilder.rebuild, obj)
+    new: list[Any] = []
+    rebuilder.copies[id(obj)] = new
+    for item in obj:
+        new.append(rebuilder.tensor(item) if type(item) is _TENSOR else rebuilder.rebuild(item))
     return new
 
 

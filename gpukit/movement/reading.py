@@ -62,7 +62,8 @@ def read(path: Path, device: torch.device) -> Any:
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if not head.startswith(_ZIP) and not file.read(1):  # the old format has no index to miss
+            # The old format has no index to miss, so it is found short only as it is read.
+            if not head.startswith(_ZIP) and ("unexpected EOF" in str(error) or not file.read(1)):
                 raise ValueError(printable(f"Cannot load {path}: {_TRUNCATED}")) from None
             cause = None if isinstance(error, pickle.UnpicklingError) else error
             raise ValueError(printable(f"Cannot load {path}: {_unreadable(error)}")) from cause

@@ -1,6 +1,7 @@
 """Moving modules and optimizers in place, together with what `Module.to` misses."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ from torch import nn
 from gpukit.movement.mover import Mover, Resident, hides_tensors
 from gpukit.movement.nests import set_attribute
 from gpukit.movement.optimizers import move_optimizer
-from gpukit.placement.looking import device_of
+from gpukit.placement.looking import device_of, is_tensor
 from gpukit.placement.parts import parts
-from gpukit.placement.walker import Found, walk
+from gpukit.placement.walker import Limits, walk
 
 _NOT_ITS_OWN = ("gradient", "delivery", "capture")
 
@@ -27,6 +28,15 @@ class Stray:
     value: Any
 
 
+@dataclass(frozen=True)
+class Stranded:
+    """A tensor out of reach. `path` leads there from its holder, by way of a function if it is `captured`."""
+
+    path: str
+    device: torch.device
+    captured: bool
+
+
 class _Survey(Mover):
     """Lists what a nest holds, and copies nothing."""
 
@@ -37,6 +47,10 @@ class _Survey(Mover):
 
     def self_moving(self, obj: Any) -> Any:
         return self.delegated.setdefault(id(obj), obj)
+
+    def other(self, obj: Any) -> Any:
+        self.holders.append(obj)
+        return obj
 
 
 class _OwnersMover(Mover):
@@ -51,6 +65,9 @@ class _OwnersMover(Mover):
     def rebuild(self, obj: Any) -> Any:
         self.originals.append(obj)  # its owner is about to drop it, and its id must not be reused
         return super().rebuild(obj)
+
+    def other(self, obj: Any) -> Any:
+        return obj
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         trained = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
@@ -97,15 +114,27 @@ class Household:
         self.covered = {id(part) for module in given for part in (*module.modules(), *module.parameters())}
         # Holding the tensors keeps their ids from being reused once they are replaced.
         self.registered = [(module, name, tensor) for module in self.modules.values() for name, tensor in _own(module)]
+        trained = (tensor for held in self.optimizers for group in held.param_groups for tensor in group["params"])
+        parameters = (tensor for _, _, tensor in self.registered if isinstance(tensor, nn.Parameter))
+        buffers = (module._buffers for module in self.modules.values())  # a compiled `forward` shares this dict
+        self._in_place = {*self.modules, *map(id, (*self.optimizers, *trained, *parameters, *buffers))}
 
-    def stranded(self, holder: object) -> list[Found]:
-        """The holder's tensors that moving the household will leave behind."""
-        members = {str(number): member for number, member in enumerate((*self.roots, *self.optimizers))}
-        found = walk({"": holder}, outline=True)
-        reached = {name: member for name, member in members.items() if any(f.value is member for f in found.outline)}
-        follow = {id(tensor) for _, _, tensor in self.registered if isinstance(tensor, nn.Parameter)}
-        follow |= {id(item.value) for item in walk(reached).found}
-        return [item for item in found.found if id(item.value) not in follow and item.role != "gradient"]
+    def stranded(self, holder: object) -> Iterator[Stranded]:
+        """The holder's tensors that moving the household will leave behind.
+
+        A walk would go on into the household, which a bound method or a scheduler always leads back to.
+        """
+        seen: dict[int, object] = {}
+        queue = deque([("", holder, False)])
+        while queue and len(seen) < Limits.objects:
+            path, value, captured = queue.popleft()
+            if id(value) in seen or id(value) in self._in_place or (type(value) is dict and "__builtins__" in value):
+                continue
+            seen[id(value)] = value
+            if is_tensor(value):
+                yield Stranded(path, device_of(value), captured)
+            else:
+                queue += ((path + step, part, captured or role == "capture") for step, part, role in parts(value))
 
     def move(self) -> tuple[dict[int, Any], list[Stray]]:
         """Return the new tensors by their originals' ids, and the strays that `Module.to` would have missed."""
@@ -120,8 +149,9 @@ class Household:
                 setattr(module, name, mover.tensors[id(old)])
         for optimizer in self.optimizers:
             move_optimizer(optimizer, mover.rebuild)
+        modules = set(self.modules)
         for stray in self.strays:
-            if self._misplaced(stray.value, set(self.modules)):
+            if self._misplaced(stray.value, modules):
                 set_attribute(stray.module, stray.name, mover.rebuild(stray.value))
         return mover.tensors, missed
 
@@ -148,6 +178,7 @@ def _own(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
 
 def _strays(module: nn.Module) -> Iterator[Stray]:
     for step, value, role in parts(module):
-        if role == "attribute":
+        # A scripted method remembers the module that it was compiled from, which it never uses.
+        if role == "attribute" and not isinstance(value, torch.ScriptMethod):
             name = step[1:] if step[1:].isidentifier() else json.loads(step.removeprefix(".__dict__[")[:-1])
             yield Stray(module, name, value)

@@ -70,10 +70,11 @@ class Restoration:
         return restored
 
     def _value(self, live: Any, saved: Any) -> Any:
+        kind: Any = type(live)
         if isinstance(live, np.ndarray) and isinstance(saved, torch.Tensor):
             return saved.numpy(force=True)
         if isinstance(live, PurePath | str | int | float | np.generic | frozenset) and _saved_as(live) is type(saved):
-            return type(live)(saved)
+            return kind(saved)
         return self._mover.rebuild(saved)
 
     def _named(self, live: Any, saved: Any, path: str) -> Any:
@@ -104,7 +105,7 @@ class Restoration:
         else:
             raise Misfit(f"`{path}` has {len(live)} items, but the file has {_what(saved)}.")
         if isinstance(live, tuple):
-            return type(live)._make(items) if hasattr(live, "_make") else type(live)(items)  # type: ignore[attr-defined]
+            return type(live)._make(items) if hasattr(live, "_make") else type(live)(items)
         self.steps += [live.clear, partial(live.extend, items)]
         return live
 

@@ -7,7 +7,6 @@ from typing import Any
 from gpukit.movement import devices, refusals
 from gpukit.movement.mover import Mover, hides_tensors
 from gpukit.movement.residents import Household, Stray
-from gpukit.placement.looking import device_of
 from gpukit.report import printable
 
 _NAMED_IN_A_WARNING = 8
@@ -21,24 +20,24 @@ def settle(mover: Mover, obj: object, moved: Any, name: Callable[[], str]) -> An
     for holder in mover.holders:
         if hides_tensors(holder):
             raise refusals.cannot_move(holder, refusals.path_to(holder, obj, name()), None)
-        if stranded := household.stranded(holder):
-            raise refusals.cannot_move(holder, refusals.path_to(holder, obj, name()), stranded[0].path)
+        for found in household.stranded(holder):
+            raise refusals.cannot_move(holder, refusals.path_to(holder, obj, name()), found.path)
     captured = []
     for holder in household.holders:
         for found in household.stranded(holder):
-            if found.role != "delivery" and device_of(found.value) != household.device:
-                path = refusals.path_to(holder, obj, name())
+            if found.device != household.device:
                 # What a function mentions may be no part of the model, so that is no reason to refuse.
-                if not found.path.startswith(" -> "):
-                    raise refusals.cannot_move(holder, path, found.path)
-                captured.append(path + found.path)
+                if not found.captured:
+                    raise refusals.cannot_move(holder, refusals.path_to(holder, obj, name()), found.path)
+                captured.append((holder, found.path))
 
     replaced, missed = household.move()
     if missed:
         _warn(_unregistered(missed, obj, name()))
     if captured:
+        paths = [refusals.path_to(holder, obj, name()) + path for holder, path in captured[:_NAMED_IN_A_WARNING]]
         _warn(
-            f"Not moved, because a function captures it: {_listed(captured)}. "
+            f"Not moved, because a function captures it: {_listed(paths, len(captured))}. "
             "Make it a buffer, with `register_buffer`, and read it from the module."
         )
     if replaced.keys() & mover.tensors.keys():
@@ -58,10 +57,9 @@ def _unregistered(missed: list[Stray], obj: object, name: str) -> str:
     )
 
 
-def _listed(paths: list[str], total: int = 0) -> str:
-    shown = paths[:_NAMED_IN_A_WARNING]
-    more = (total or len(paths)) - len(shown)
-    return ", ".join(f"`{path}`" for path in shown) + (f" and {more} more" if more else "")
+def _listed(paths: list[str], total: int) -> str:
+    more = total - len(paths)
+    return ", ".join(f"`{path}`" for path in paths) + (f" and {more} more" if more else "")
 
 
 def _warn(message: str) -> None:

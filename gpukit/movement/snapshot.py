@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence
 
 from gpukit.movement.nests import ATOMS, is_record
 from gpukit.movement.wrappers import bare_state
@@ -18,7 +17,7 @@ from gpukit.placement.looking import attributes, type_name
 
 MAX_DEPTH = 100
 _LONGEST_INT = 2039  # bits; a longer one needs a pickle instruction that the safe loader lacks
-_AS_THEY_ARE = (*ATOMS, bytearray, torch.qscheme, torch.layout)
+_AS_THEY_ARE = ATOMS | {bytearray, torch.qscheme, torch.layout}
 
 
 class Unsaveable(Exception):
@@ -63,6 +62,8 @@ class Snapshot:
             if type(obj) is int and obj.bit_length() > _LONGEST_INT:
                 raise Unsaveable("is too large a number for PyTorch's safe loader. Save it as a string.")
             return _EmptyBytes() if type(obj) is bytes and not obj else obj
+        if type(obj) is torch.Tensor and obj.is_cpu and not obj.__dict__:
+            return obj
         if id(obj) in self._taken:
             return self._taken[id(obj)][1]
         if id(obj) in self._open:
@@ -83,6 +84,8 @@ class Snapshot:
             raise
 
     def _convert(self, obj: Any) -> Any:
+        if type(obj) is dict:
+            return self._mapping(obj)
         if isinstance(obj, nn.Module):
             self.modules.append(obj)
             return self.take(bare_state(obj))
@@ -92,9 +95,11 @@ class Snapshot:
             return self.take(obj.get_state())
         if isinstance(obj, Mapping):
             return self._mapping(obj)
-        if isinstance(obj, list | tuple | set | frozenset | deque | UserList | PackedSequence):
+        if isinstance(obj, set | frozenset):
+            return set(map(self._key, obj))
+        if isinstance(obj, list | tuple | deque | UserList):
             items = [self._part(item, "[{}]", index) for index, item in enumerate(obj)]
-            return tuple(items) if isinstance(obj, tuple) else set(items) if isinstance(obj, set | frozenset) else items
+            return tuple(items) if isinstance(obj, tuple) else items
         if is_record(type(obj)):
             return {name: self._part(value, ".{}", name) for name, value in fields_of(obj).items()}
         if isinstance(obj, PurePath):
@@ -115,15 +120,18 @@ class Snapshot:
     def _mapping(self, obj: Mapping[Any, Any]) -> Any:
         taken: Any = OrderedDict() if isinstance(obj, OrderedDict) else Counter() if type(obj) is Counter else {}
         for key, value in obj.items():
-            saved_key = self._part(key, ".keys()", None)
-            try:
-                hash(saved_key)
-            except TypeError:
-                raise Unsaveable(f"has a key of type {type_name(key)}. Use strings or numbers as keys.") from None
-            taken[saved_key] = self._part(value, "[{!r}]", key)
+            taken[key if type(key) is str else self._key(key)] = self._part(value, "[{!r}]", key)
         if isinstance(obj, OrderedDict) and "_metadata" in attributes(obj):  # the layers' versions
             taken._metadata = self.take(attributes(obj)["_metadata"])
         return taken
+
+    def _key(self, key: object) -> Any:
+        saved = self._part(key, ".keys()", None)
+        try:
+            hash(saved)
+        except TypeError:
+            raise Unsaveable(f"has a key of type {type_name(key)}. Use strings or numbers as keys.") from None
+        return saved
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):

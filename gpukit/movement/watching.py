@@ -127,10 +127,11 @@ def _users_frame() -> FrameType:
 
 
 def _place(frame: FrameType) -> Place:
-    code, line = frame.f_code, frame.f_lineno
+    code, line = frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno
     unit = unit_of(code, record.current())
     if unit is not None and unit.cell is not None:
-        line = getattr(running_node(unit, code, frame.f_lasti), "lineno", line)
+        node: Any = running_node(unit, code, frame.f_lasti)
+        line = node.lineno if node else line
         source = unit.lines[line - 1] if line <= len(unit.lines) else ""
         return Place(unit.cell_id, unit.cell, None, line, source)
     place = Place(None, None, code.co_filename, line, linecache.getline(code.co_filename, line).rstrip())

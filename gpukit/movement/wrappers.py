@@ -41,7 +41,7 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[
 
 
 def _wrapped_name(module: object) -> str | None:
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return "module"
     # Importing the compiler takes seconds, and nothing is compiled until it has been imported.
     compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())

@@ -21,6 +21,7 @@ CASES = {
     "g.new_tensor([1.0])": (4, 0, 0),
     "g[[0, 2]]": (16, 0, 0),
     "g[torch.tensor([True, False, True, True])]": (24, 0, 0),
+    "g.view(2, 2)[:, [1]]; g[None, ...]; g[[]]; g[np.int64(1)]": (8, 0, 0),
     "g.cpu()": (0, 16, 1),
     "g.to('cpu', non_blocking=True)": (0, 16, 0),
     "c.copy_(g)": (0, 16, 1),

@@ -100,8 +100,7 @@ def test_a_dataclass_is_not_initialised_again():
 
 
 def test_a_batch_encoding_is_not_changed():
-    from transformers import BatchEncoding
-
+    BatchEncoding = pytest.importorskip("transformers").BatchEncoding
     batch = BatchEncoding({"input_ids": torch.ones(2, 3), "ragged": [torch.ones(1)]}, n_sequences=1)
     moved = gpukit.to(batch, "cuda")
     assert type(moved) is BatchEncoding and moved.n_sequences == 1

@@ -47,9 +47,11 @@ def test_tied_weights_and_views_stay_tied(gpu, path):
     model[1].weight = model[0].weight
     gpukit.save({"model": model, "view": model[0].weight.detach().t()[1:]}, path)
     for saved in (stock_load(path), gpukit.load(path, "cuda")):
-        assert saved["view"].tolist() == model[0].weight.t()[1:].tolist()
-        saved["model"]["0.weight"].zero_()
-        assert not saved["model"]["1.weight"].any() and not saved["view"].any()
+        assert (
+            saved["view"].shape == (3, 50) and saved["view"].stride() == (1, 4) and saved["view"].storage_offset() == 1
+        )
+        assert saved["model"]["1.weight"].tolist() == model[0].weight.tolist()
+        assert len({tensor.untyped_storage().data_ptr() for tensor in (*saved["model"].values(), saved["view"])}) == 1
 
 
 @pytest.fixture
@@ -181,10 +183,11 @@ def test_a_checkpoint_from_a_gpu_opens_anywhere(zipped, path):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_resumed_training_continues_bit_for_bit(name, dtype, device, gpu, path):
     def fresh(seed):
-        model = network(device, seed).to(dtype)
+        model = network(device, seed).append(nn.Dropout()).to(dtype)
         optimizer = getattr(torch.optim, name)(model.parameters(), **({"momentum": 0.9} if name == "SGD" else {}))
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4])
-        return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": torch.default_generator}
+        generators = [torch.default_generator, torch.cuda.default_generators[0]]
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": generators}
 
     def go_on(state):
         train(state["model"], state["optimizer"], 3, state["scheduler"])

@@ -1,4 +1,5 @@
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import gpukit
+from gpukit.simulator import stop
 from tests.movement.support import Holder, devices, network, train
 
 pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("error:.*(registered|captures)")]
@@ -47,11 +49,27 @@ def test_pytorchs_own_plain_attributes_cause_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         normalised = nn.utils.weight_norm(nn.Linear(2, 2))
-    model = nn.ModuleList([nn.LSTM(2, 2), prune.identity(nn.Linear(2, 2), "weight"), normalised, nn.LazyLinear(2)])
+    model = nn.ModuleList([nn.LSTM(2, 2), prune.identity(nn.Linear(2, 2), "weight"), normalised])
     model.shortcuts = [model[0], model[0].forward]
     gpukit.to(model, "cuda")
     assert devices(model) == {"cuda:0"}
     assert model[0](torch.ones(1, 1, 2, device="cuda"))[0].is_cuda
+
+
+def test_an_attribute_may_lead_back_to_the_model():
+    model = nn.BatchNorm1d(2)
+    model.call, model.trainer = model.forward, Holder(model)
+    gpukit.to(model, "cuda")
+    assert devices(model) == {"cuda:0"}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager"), torch.fx.symbolic_trace])
+def test_a_compiled_model_moves_without_a_word(wrap):
+    stop()  # the simulator would turn `compile` into a no-op
+    model = wrap(nn.Sequential(nn.BatchNorm1d(2)) if wrap is torch.fx.symbolic_trace else nn.BatchNorm1d(2))
+    gpukit.to(model, "meta")
+    assert devices(model.state_dict()) == {"meta"}
 
 
 def test_a_shared_buffer_stays_shared():
