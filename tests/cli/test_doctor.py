@@ -164,7 +164,8 @@ SMI = {
         Driver("580.65", "13.0", (T4, Gpu("GB10, rev 2", "12.1")), None, True),
     ),
     "old": (
-        """case "$1" in *compute_cap*) exit 2;; --query*) echo '470.2, 1024, K80';; *) echo 'CUDA Version: 11.4';; esac""",
+        """case "$1" in *compute_cap*) exit 2;; --query*) echo '470.2, 1024, K80';;
+        *) echo 'CUDA Version: 11.4';; esac""",
         Driver("470.2", "11.4", (Gpu("K80", None, 1 << 30),), None, True),
     ),
     "broken": ("echo 'version mismatch'; exit 18", Driver(error="version mismatch (exit status 18)")),

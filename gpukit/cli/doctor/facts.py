@@ -187,5 +187,6 @@ def _jupyter_folders() -> list[str]:
     try:
         from jupyter_core.paths import jupyter_path
     except ImportError:
-        return [os.path.join(prefix, "share", "jupyter") for prefix in (sys.prefix, site.getuserbase())]
+        named = filter(None, os.environ.get("JUPYTER_PATH", "").split(os.pathsep))
+        return [*named, *(os.path.join(prefix, "share", "jupyter") for prefix in (sys.prefix, site.getuserbase()))]
     return jupyter_path()
