@@ -7,6 +7,7 @@ the user has.
 
 import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 from gpukit.report import Report
@@ -35,13 +36,16 @@ def explain(error: BaseException | None = None) -> Report | None:
     return None
 
 
-def silent_mistakes(namespace: Mapping[str, Any], everything: bool = False) -> list[Report]:
+def silent_mistakes(
+    namespace: Mapping[str, Any], everything: bool = False, frame: FrameType | None = None
+) -> list[Report]:
     """Warnings about the objects that the last cell mentions, each given once.
 
-    With `everything`, all that hold now for any variable, whether or not they were given before.
+    With `everything`, all that hold now for any variable, whether or not they were given before. `frame` adds the
+    variables of a function, such as a script's `main`, that has returned.
     """
     if "torch" not in sys.modules:
         return []
     from gpukit.diagnosis.silent import find
 
-    return find(namespace, everything)
+    return find(namespace, everything, frame)

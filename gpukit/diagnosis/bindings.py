@@ -152,11 +152,7 @@ def _local(name: str, at: Expr, position: Position) -> Iterator[Binding]:
     if name not in (known := parameters(scope.function)):
         return
     parameter, default = known[name]
-    call = scope.caller.node if scope.caller else None
-    unpacks = isinstance(call, ast.Call) and (
-        any(isinstance(each, ast.Starred) for each in call.args) or any(not each.arg for each in call.keywords)
-    )
-    if name in scope.arguments or default is None or unpacks:
+    if name in scope.arguments or default is None or not scope.is_bound:
         yield Binding("argument", at.at(parameter), scope.arguments.get(name))
     else:
         outer = enclosing(scope)

@@ -14,7 +14,7 @@ from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.trail import Trail, follow
 from gpukit.diagnosis.values import devices, value
 from gpukit.placement.looking import is_a, is_module, is_tensor
-from gpukit.source.units import called_name
+from gpukit.source.units import called_name, start
 
 
 @dataclass(frozen=True)
@@ -146,14 +146,15 @@ def between_gpus(clash: Clash) -> Clash:
     return min([clash, other], key=_deliberateness) if other else clash
 
 
-def _deliberateness(clash: Clash) -> tuple[bool, bool, bool, bool]:
+def _deliberateness(clash: Clash) -> tuple[bool, ...]:
     last = clash.trail[-1].expr
     given = values.device_argument(last)
     is_default = called_name(last.node) == "cuda" if given is None else value(given) == "cuda"
     by_variable = given is not None and isinstance(given.node, ast.Name | ast.Attribute)
     is_weight = is_model(clash.trail[0].value) or live.is_parameter(clash.trail[0].value)
+    is_first = clash.other is not None and start(clash.use.node) < start(clash.other.node)
     is_output = given is None and not is_default
-    return not is_default, is_weight and not _is_odd_one(clash), by_variable, is_output
+    return not is_default, is_weight and not _is_odd_one(clash), by_variable, is_output, is_first
 
 
 def _is_odd_one(clash: Clash) -> bool:

@@ -64,6 +64,8 @@ class Finding:
     expected: str | None = None
     counterpart: Counterpart | None = None
     more: Sequence[Culprit] = ()
+    # The variables that the patches move, where those are more than the culprit.
+    moved: Sequence[str] = ()
 
 
 def short(name: str) -> str:

@@ -33,8 +33,9 @@ _CAUSES: tuple[Callable[[Clash], Finding | None], ...] = (
     layers.not_moved,
     stale.unused_copy,
 )
+_TENSORS = (Kind.DATA_NOT_MOVED, Kind.BORN_ON_CPU, Kind.CPU_TABLE)
 # Kinds whose fixes only add a move, so that several can be offered as one.
-_PLAIN = (Kind.DATA_NOT_MOVED, Kind.BORN_ON_CPU, Kind.MODEL_NOT_MOVED, Kind.CPU_TABLE, Kind.MOVE_DISCARDED)
+_PLAIN = (*_TENSORS, Kind.MODEL_NOT_MOVED, Kind.MOVE_DISCARDED)
 _MOST_EXTRAS = 6
 _LOOKAHEAD = 400
 
@@ -55,13 +56,9 @@ def explain(program: Program, message: str) -> Finding | None:
         clash = clashes.between_gpus(clash)
     elif (why := _reason_to_stay(clash)) and (other := clashes.flipped(clash)):
         return _completed(tensors.left_on_gpu(other, why), other)
-    finding = _cause(clash)
-    if (
-        not finding.patches
-        and usage.is_mutated(clash.use)
-        and clash.device == CPU
-        and (other := clashes.flipped(clash))
-    ):
+    finding = _cause(returned.past_offloaded(clash))
+    is_stuck = finding.kind in _TENSORS and not finding.patches and usage.is_mutated(clash.use)
+    if is_stuck and (other := clashes.flipped(clash)):
         why = f"`{short(finding.name)}` is on the CPU and is needed there, so what goes into it has to come to the CPU."
         return _completed(tensors.left_on_gpu(other, why), other)
     return _with_the_next(_completed(finding, clash), clash)
@@ -134,13 +131,17 @@ def _with_the_next(finding: Finding, clash: Clash) -> Finding:
     """Add the moves that the lines after this one would ask for, one failure at a time."""
     if finding.kind not in _PLAIN or not finding.patches:
         return finding
-    changes, more = list(finding.patches), {}
+    changes, moved = list(finding.patches), {*finding.moved}
+    more: dict[str, Finding] = {}
     for later in _upcoming(clash):
+        if any(step.name in moved or step.expr == clash.trail[-1].expr for step in later.trail):
+            continue
         found = _cause(later)
         is_new = found.name != finding.name and found.name not in more and not set(found.patches) & set(changes)
         if found.kind in _PLAIN and found.patches and to_edits([*changes, *found.patches]):
             if is_new:
                 changes += found.patches
+                moved.update(found.moved)
             if found.name != finding.name:
                 more.setdefault(found.name, replace(found, device=clash.device, expected=clash.expected))
         if len(more) == _MOST_EXTRAS:

@@ -22,6 +22,8 @@ from gpukit.source import patches
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name, keyword
 
+_LITERALS = ast.Tuple | ast.List | ast.Dict | ast.ListComp | ast.DictComp
+
 
 @dataclass(frozen=True)
 class Move:
@@ -99,9 +101,7 @@ def _crossing(step: Step, request: Request) -> list[Patch] | None:
         if request.depth < 2:
             deeper = Request(request.device, request.expected, request.beside, request.depth + 1, request.covered)
             move = plan(trimmed(follow(other, request.device)), deeper)
-        if move is None or not (
-            move.is_birth or isinstance(step.expr.node, ast.Tuple | ast.List | ast.Dict | ast.Name)
-        ):
+        if move is None or not (move.is_birth or isinstance(step.expr.node, _LITERALS | ast.Name)):
             return None
         found += move.patches
     if isinstance(step.expr.node, ast.BinOp):
@@ -151,10 +151,19 @@ def _options(trail: Trail, index: int, request: Request, *, crossed: bool) -> li
         elif not crossed and (rebound := _rebind_late(step, binding, request)):
             found.append(rebound)
     entry = before.binding if before and before.binding else None
-    is_stored = entry is not None and entry.how not in ("argument", "default")
+    is_listed = before is not None and isinstance(before.expr.node, _LITERALS) and is_model(step.value)
+    is_stored = is_listed or (entry is not None and entry.how not in ("argument", "default"))
     is_over = expr.scope.function is not None and expr.scope.now is None and not (before and before.holder)
     held = step.value if step.value is not live.UNKNOWN or not before or before.path else before.value
-    if step.path or step.suffix or is_over or (index and entry is None) or (entry and entry.how == "default"):
+    if (
+        step.path
+        or step.suffix
+        or is_over
+        or (index and entry is None and not is_listed)
+        or (entry and entry.how == "default")
+    ):
+        return found
+    if is_data(step.value) and values.devices(expr) == {request.expected}:
         return found
     is_temporary = not isinstance(expr.node, ast.Name | ast.Attribute | ast.Subscript)
     if (is_stored and is_leaf) or (mutated and not (is_stored and is_temporary)):

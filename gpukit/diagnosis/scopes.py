@@ -1,6 +1,7 @@
 """Where an expression is read: the user's frames in a traceback, and the calls that returned before it."""
 
 import ast
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -42,6 +43,8 @@ class Scope:
     # The variables of a comprehension that is running.
     inner: Mapping[str, Any] = field(default_factory=dict)
     depth: int = 0
+    # Whether `arguments` is all that the caller gave, so that the other parameters have their defaults.
+    is_bound: bool = False
 
     @property
     def name(self) -> str:
@@ -130,7 +133,11 @@ class Program:
                 self._tops[unit] = scope
             elif outer and outer.now:
                 names = [between.f_code.co_name for between in self.below]
-                bind(scope, Expr(outer.now, outer), direct=all(map(_PASS_THROUGH.fullmatch, names)))
+                caller = Expr(outer.now, outer)
+                # A generator got its arguments where it was made, not where it is resumed.
+                made = next(self.calls(scope.name, outer), None) if code.co_flags & inspect.CO_GENERATOR else None
+                is_direct = all(map(_PASS_THROUGH.fullmatch, names)) and not code.co_flags & inspect.CO_GENERATOR
+                bind(scope, made or caller, direct=is_direct or made is not None)
             self.stack.append(scope)
         self.below = []
 
@@ -297,23 +304,28 @@ def bind(scope: Scope, caller: Expr, *, direct: bool = True) -> Scope:
     assert scope.function
     scope.caller, scope.depth = caller, 0 if scope.now else caller.scope.depth + 1
     call, receiver = caller.node, scope.receiver
-    if isinstance(call, ast.For):  # a generator, being resumed
-        call = call.iter
-        direct = direct and called_name(call) == scope.name
+    if isinstance(call, ast.For):
+        call, direct = call.iter, False
     if not isinstance(call, ast.Call):
         if receiver and isinstance(call, ast.expr):
             scope.arguments[receiver] = caller.at(getattr(call, "value", call))
         return scope
-    if receiver and scope.name != "__init__":
-        is_named = isinstance(call.func, ast.Attribute) and call.func.attr == scope.name
-        scope.arguments[receiver] = caller.at(getattr(call.func, "value", call.func) if is_named else call.func)
+    base = call.func.value if isinstance(call.func, ast.Attribute) and call.func.attr == scope.name else None
+    # `Base.forward(self, x)` spells out what `self.forward(x)` implies.
+    is_explicit = isinstance(base, ast.Name) and base.id == getattr(scope.unit.parent(scope.function), "name", None)
+    if receiver and called_name(base) == "super":
+        if own := caller.scope.arguments.get(caller.scope.receiver or ""):
+            scope.arguments[receiver] = own
+    elif receiver and scope.name != "__init__":
+        scope.arguments[receiver] = caller.at(base or call.func)
     if not direct or called_name(call) in ("map", "next", "list", "sum", "sorted"):
         return scope
     names = [each.arg for each in (*scope.function.args.posonlyargs, *scope.function.args.args)]
-    skipped = bool(receiver) or called_name(call) == "apply"
+    skipped = (bool(receiver) and not is_explicit) or (called_name(call), scope.name) == ("apply", "forward")
     for name, given in zip(names[skipped:], call.args, strict=False):
         if isinstance(given, ast.Starred):
             break
         scope.arguments[name] = caller.at(given)
     scope.arguments |= {given.arg: caller.at(given.value) for given in call.keywords if given.arg}
+    scope.is_bound = all(given.arg for given in call.keywords) and ast.Starred not in map(type, call.args)
     return scope

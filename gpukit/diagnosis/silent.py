@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from gpukit.diagnosis import live, ordering, usage, values
@@ -12,7 +12,7 @@ from gpukit.diagnosis.bindings import bindings
 from gpukit.diagnosis.causes import leaves
 from gpukit.diagnosis.causes.stale import is_twin, trainers
 from gpukit.diagnosis.findings import Finding, Kind, label, to_report
-from gpukit.diagnosis.scopes import Expr, Program, outermost
+from gpukit.diagnosis.scopes import Expr, Program, Scope, outermost
 from gpukit.placement import looking
 from gpukit.placement.looking import instance_dict, is_module, is_tensor
 from gpukit.placement.parts import is_optimizer
@@ -23,25 +23,17 @@ from gpukit.source.units import Unit
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
-def find(namespace: Mapping[str, Any], everything: bool) -> list[Report]:
+def find(namespace: Mapping[str, Any], everything: bool, frame: FrameType | None) -> list[Report]:
     cells = record.current()
-    filename = namespace.get("__file__")
-    unit = frames.file_unit(filename) if everything and type(filename) is str and not cells.last else cells.last
-    if unit is None:
-        return []
-    words = set(namespace) if everything else _mentioned(unit.text, namespace)
-    suspects = {name: namespace[name] for name in sorted(words) if name in namespace and _is_suspect(namespace[name])}
+    variables = {**namespace, **frame.f_locals} if frame else namespace
+    words = set(variables) if everything else _mentioned(cells.last.text if cells.last else "", variables)
+    suspects = _suspects(sorted(word for word in words if word in variables and word[:1] != "_"), variables)
     if not suspects:
         return []
     program = Program(cells)
     try:
-        end = Expr(ast.Pass(lineno=len(unit.lines) + 1, col_offset=0), program.top(unit, namespace))
-        found = [
-            each
-            for name, held in suspects.items()
-            if name[:1] != "_"
-            for each in _check(name, held, end, words, everything)
-        ]
+        end = _the_end(program, namespace, frame)
+        found = [each for name, held in suspects.items() if end for each in _check(name, held, end, words, everything)]
         reports = {
             (each.kind, each.name, each.origin and each.origin.text): to_report(each, warning=True) for each in found
         }
@@ -52,6 +44,31 @@ def find(namespace: Mapping[str, Any], everything: bool) -> list[Report]:
     fresh = [report for key, report in reports.items() if key not in cells.warned]
     cells.warned.update(reports)
     return fresh
+
+
+def _the_end(program: Program, namespace: Mapping[str, Any], frame: FrameType | None) -> Expr | None:
+    """A place after all the code that has run: in the last cell, the script, or a function that has returned."""
+    filename = namespace.get("__file__")
+    unit = program.record.last or (frames.file_unit(filename) if type(filename) is str else None)
+    unit = frames.unit_of(frame.f_code, program.record) if frame else unit
+    if unit is None:
+        return None
+    now = ast.Pass(lineno=len(unit.lines) + 1, col_offset=0)
+    function = frames.definition(unit, frame.f_code) if frame else None
+    if frame is None or function is None:
+        return Expr(now, program.top(unit, namespace))
+    program.stack.append(Scope(program, unit, function, namespace, dict(frame.f_locals), now))
+    return program.site
+
+
+def _suspects(names: list[str], variables: Mapping[str, Any]) -> dict[str, Any]:
+    found = {name: variables[name] for name in names if _is_suspect(variables[name])}
+    # A trainer or an agent stands for the modules that it holds.
+    for name in names:
+        if looking.home(type(held := variables[name])) == "__main__" and not is_module(held):
+            parts = ((key, each) for key, each in instance_dict(held).items() if is_module(each))
+            found |= {f"{name}.{key}": each for key, each in parts if _holds_copy(each)}
+    return found
 
 
 def _mentioned(text: str, namespace: Mapping[str, Any]) -> set[str]:
@@ -118,7 +135,7 @@ def _check(name: str, held: Any, end: Expr, words: set[str], everything: bool) -
 
 def _lost_leaf(name: str, tensor: Any, end: Expr) -> Finding | None:
     """A copy is fine while its original has a name of its own, or while nobody wants its gradient."""
-    leaf, variables, program = leaves.leaf_behind(tensor), end.scope.globals, end.program
+    leaf, variables, program = leaves.leaf_behind(tensor), {**end.scope.globals, **end.scope.locals}, end.program
     made = next(bindings(name, end), None)
     if made is None or made.source is None or live.tensor_field(tensor, "retains_grad"):
         return None
@@ -138,15 +155,13 @@ def _lost_leaf(name: str, tensor: Any, end: Expr) -> Finding | None:
 
 def _idle(name: str, optimizer: Any, end: Expr, words: set[str], everything: bool) -> Finding | None:
     """An optimizer stepped with no gradients, which all went to a twin of its model."""
-    program, variables = end.program, end.scope.globals
+    program, variables = end.program, {**end.scope.globals, **end.scope.locals}
     own = list(_parameters(optimizer))
     if not own or not (everything or "step" in words):
         return None
     calls = (call for call in program.calls("step", end.scope) if usage.ran(call))
     step = next((call for call in calls if (on := values.receiver(call)) and values.value(on) is optimizer), None)
-    # State appears only in a step that had gradients; Adagrad alone starts with some.
-    has_worked = bool(instance_dict(optimizer).get("state")) and looking.type_name(optimizer) != "Adagrad"
-    if step is None or has_worked:
+    if step is None or _runs_own_model(own[0], step):
         return None
     shapes = [looking.facts(each).shape for each in own]
     for twin_name in sorted(words):
@@ -158,6 +173,20 @@ def _idle(name: str, optimizer: Any, end: Expr, words: set[str], everything: boo
         if trained and trained == shapes and not trainers(program, variables, twin):
             return _idle_finding(name, step, twin_name, own[0], theirs[0], end)
     return None
+
+
+def _runs_own_model(parameter: Any, step: Expr) -> bool:
+    """Whether the code around a step calls the optimizer's own model: then its gradients were merely cleared."""
+    program, at = step.program, step
+    regions = [at.at(at.scope.function or usage.outer_statement(at))]
+    while at.scope.caller:
+        at = at.scope.caller
+        regions.append(at.at(at.scope.function or usage.outer_statement(at)))
+    if not isinstance(regions[-1].node, ast.For | ast.While) and len(regions) == 1:
+        regions = [at.at(at.unit.tree)]
+    names = (each.at(node) for each in regions for node in ast.walk(each.node) if isinstance(node, ast.Name))
+    models = (use for use in names if is_module(values.value(use)) and usage.runs_model(use))
+    return any(each.value is parameter for use in models for each in program.tensors(values.value(use)))
 
 
 def _idle_finding(name: str, step: Expr, twin: str, ours: Any, theirs: Any, end: Expr) -> Finding:

@@ -46,15 +46,22 @@ def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bo
     if chosen := [name for name in local if name in usable]:
         return Target(chosen[0], follows=True)
     neighbours = _neighbours(at, device, beside)
-    if neighbourly and scope.function and (neighbour := next(neighbours, None)):
+    if scope.function and (neighbourly or _was_called_before(at)) and (neighbour := next(neighbours, None)):
         return Target(neighbour, follows=True)
     if found := next(iter(usable), None) or next(_dotted(at, device), None):
         return Target(found)
     uses_cuda = device == "cuda:0" and any(at.program.mentioning(r"\.cuda\(\)", scope))
-    if (scope.function or (beside and not uses_cuda)) and (neighbour := next(neighbours, None)):
+    if (scope.function or (beside and (neighbourly or not uses_cuda))) and (neighbour := next(neighbours, None)):
         return Target(neighbour, follows=True)
     text = f'"{device.removesuffix(":0")}"'
     return Target(text, literal=True, early=bool(variables), method=".cuda()" if uses_cuda else "")
+
+
+def _was_called_before(at: Expr) -> bool:
+    """A function that worked earlier may have worked on the CPU, and has to go on doing so."""
+    scope, program = at.scope, at.program
+    others = (call for call in program.calls(scope.name, scope) if scope.name and call != scope.caller)
+    return any(call.scope.function is None and program.has_run(call) for call in others)
 
 
 def _names_device(value: Any, device: str) -> bool:
@@ -106,7 +113,8 @@ def _neighbours(at: Expr, device: str, beside: Expr | None) -> Iterator[str]:
         made = next(bindings(name, at), None)
         if made and live.is_data(found) and live.device(found) == device and not _is_conditional(made.target, at):
             yield f"{name}.device"
-    for name in names if scope.name != "__init__" else ():
+    read = [node.id for node in ast.walk(scope.function) if isinstance(node, ast.Name)] if scope.function else []
+    for name in dict.fromkeys(names + read) if scope.name != "__init__" else ():
         found = values.named(name, at)
         if is_module(found) and at.program.devices(found) == {device} and next(bindings(name, at), None):
             has_parameters = any(each.role == "parameter" for each in at.program.tensors(found))

@@ -9,7 +9,7 @@ from gpukit.diagnosis.causes import containers, generators, host, ineffective, l
 from gpukit.diagnosis.clash import devices_named
 from gpukit.diagnosis.findings import Finding, Kind, site_of, to_report
 from gpukit.diagnosis.scopes import Program
-from gpukit.diagnosis.trail import follow
+from gpukit.diagnosis.trail import follow, see_through_partials
 from gpukit.diagnosis.values import arguments
 from gpukit.placement import DeviceMismatchError
 from gpukit.report import Fix, Report
@@ -141,6 +141,7 @@ def diagnose(error: BaseException) -> Report | None:
     try:
         site = site_of(program.site) if program.stack else None
         try:
+            see_through_partials(program)
             if finding := cause(program, message) if program.stack else None:
                 return to_report(finding)
         except Exception:

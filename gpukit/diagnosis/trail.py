@@ -1,19 +1,21 @@
 """Follow a misplaced value back from where it was used to where it was made."""
 
 import ast
+import re
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from gpukit.diagnosis import live, values
 from gpukit.diagnosis import vocabulary as words
-from gpukit.diagnosis.bindings import Binding, Path
+from gpukit.diagnosis.bindings import Binding, Path, parameters
 from gpukit.diagnosis.holders import Holder, fillers, holder
 from gpukit.diagnosis.live import ANY, CPU, UNKNOWN, is_data, is_model
-from gpukit.diagnosis.scopes import Expr
+from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.values import devices, value
 from gpukit.placement import looking
-from gpukit.placement.parts import is_loader, parts
-from gpukit.source.units import called_name
+from gpukit.placement.parts import parts
+from gpukit.source.units import called_name, holds
 
 MAX_STEPS = 80
 
@@ -46,6 +48,9 @@ class Step:
             return True
         if not isinstance(self.expr.node, ast.Name) or self.expr.text == scope.receiver:
             return False
+        loop = self.binding.source.parent if self.binding and self.binding.source else None
+        if isinstance(loop, ast.comprehension):
+            return scope.now is not None and holds(self.expr.unit.parent(loop) or loop, scope.now)
         home = self.binding.target.scope if self.binding else scope
         return home.function is None or home.now is not None or scope.now is not None
 
@@ -54,19 +59,18 @@ Trail = tuple[Step, ...]
 _Next = tuple[Step, Expr | None, Path]
 
 
-def follow(use: Expr, device: str, focus: Any = None) -> Trail:
+def follow(use: Expr, device: str, focus: Any = None, path: Path = ()) -> Trail:
     """The steps from a use to the origin. `focus` is the live layer or tensor that failed, where it is known."""
-    return _Tracer(device, focus).follow(use)
+    return _Tracer(device, focus).follow(use, path)
 
 
 class _Tracer:
     def __init__(self, device: str, focus: Any) -> None:
         self.device, self.focus = device, focus
 
-    def follow(self, use: Expr) -> Trail:
+    def follow(self, use: Expr, path: Path) -> Trail:
         steps: list[Step] = []
         expr: Expr | None = use
-        path: Path = ()
         while expr and len(steps) < MAX_STEPS and all(step.expr != expr for step in steps):
             step = Step(expr, value(expr), path)
             if looking.is_module(step.value) and len(devices(expr)) > 1 and (part := self.part(step)):
@@ -153,8 +157,11 @@ class _Tracer:
         return step, next(iter(same or alike or [function] * self.is_wrong(function)), None), ()
 
     def filled(self, step: Step) -> _Next:
-        found = list(fillers(step.expr, step.value))
+        # An update such as `totals[key] = totals[key] + x` is not where the item came from.
+        found = [pair for pair in fillers(step.expr, step.value) if f"{step.expr.text}[" not in pair[0].text]
         wrong = [pair for pair in found if self.is_wrong(pair[0])] or [p for p in found if value(p[0]) is UNKNOWN]
+        # A copy of something that has moved since reads as if it were in the right place.
+        wrong = wrong or found[:1]
         if not wrong:
             return step, None, ()
         given, several = wrong[0]
@@ -167,6 +174,12 @@ class _Tracer:
             return step, base, ()
         if live.is_mapping(owner) or looking.is_a(owner, tuple):
             return step, base, (node.attr, *step.path)
+        if (
+            not looking.is_module(owner)
+            and looking.class_attribute(type(owner), "to")
+            and devices(base) == {self.device}
+        ):
+            return step, base, ()  # a batch that knows how to move itself
         held = holder(owner, node.attr, step.expr)
         if looking.is_module(owner) and not held.is_missed and devices(base) == {self.device}:
             is_alone = len(step.expr.program.tensors(owner)) == len(step.expr.program.tensors(step.value))
@@ -233,7 +246,7 @@ class _Tracer:
             return self.items(step, name, given)
         if owner and (devices(owner) or held is UNKNOWN) and not is_model(function):
             return step, owner, ()
-        if is_model(function) or (live.package(function).startswith("torch") and not is_loader(step.value)):
+        if is_model(function) or re.match(r"torch(?!\.utils)", live.package(function)):
             tensors = [each for each in given if self.is_wrong(each) and not is_model(values.select(value(each), ()))]
             is_built = looking.is_a(function, type) and is_model(step.value)
             if is_built and not any(is_data(value(each)) for each in tensors):
@@ -255,6 +268,22 @@ def _is_empty(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         return called_name(node) == "defaultdict" or (called_name(node) in ("list", "dict") and not node.args)
     return isinstance(node, ast.List | ast.Dict) and not getattr(node, "elts", getattr(node, "keys", None))
+
+
+def see_through_partials(program: Program) -> None:
+    """Give a function that was called through `functools.partial` the arguments that the partial holds."""
+    for scope in program.stack:
+        call = scope.caller
+        if call and isinstance(call.node, ast.Call) and scope.function and type(values.callee(call)) is partial:
+            made = follow(call.at(call.node.func), "")[-1].expr
+            scope.arguments, scope.is_bound = {}, False
+            if isinstance(made.node, ast.Call) and called_name(made.node) == "partial":
+                names = [name for name in parameters(scope.function) if name != scope.receiver]
+                given = [*map(made.at, made.node.args[1:]), *map(call.at, call.node.args)]
+                scope.arguments = dict(zip(names, given, strict=False))
+                for each, node in ((made, made.node), (call, call.node)):
+                    scope.arguments |= {named.arg: each.at(named.value) for named in node.keywords if named.arg}
+            program.values.clear()
 
 
 def last_named(trail: Trail) -> Step:

@@ -69,14 +69,16 @@ def is_harmless(use: Expr) -> bool:
             return False
     last, call = links[-1], consumer(links[-1])
     if isinstance(last.parent, ast.Assign) and last.node in last.parent.targets:
-        return live.is_plain(value(last.at(last.parent.value)))
+        # Assigning to a slice copies across devices; assigning through a tensor index does not.
+        is_sliced = isinstance(last.node, ast.Subscript) and not values.devices(last.at(last.node.slice))
+        return is_sliced or live.is_plain(value(last.at(last.parent.value)))
     if call:
         return called_name(call.node) in words.NUMERIC or live.package(values.callee(call)) == "torch.nn.init"
     return isinstance(last.parent, ast.Expr | ast.FormattedValue)
 
 
-def runs_model(use: Expr) -> bool:
-    """Whether a module is called here, or handed to the user's code, which may call it."""
+def runs_model(use: Expr, depth: int = 0) -> bool:
+    """Whether a module is called here, or handed to the user's code, which calls it."""
     links = list(chain(use))
     for link in links:
         if isinstance(link.parent, ast.Call) and link.parent.func is link.node:
@@ -86,7 +88,12 @@ def runs_model(use: Expr) -> bool:
     call_around = consumer(use)
     if call_around is None or is_a(values.callee(call_around), type):
         return False
-    return bool(values.entered(call_around)) or called_name(call_around.node) in ("trace", "export", "summary")
+    scope = values.entered(call_around)
+    if scope is None or scope.function is None:
+        return called_name(call_around.node) in ("trace", "export", "summary", "odeint")
+    names = [name for name, given in scope.arguments.items() if given.node is use.node]
+    readings = (each for name in names for each in scope.unit.index.names[name] if holds(scope.function, each))
+    return not names or depth > 2 or any(runs_model(Expr(each, scope), depth + 1) for each in readings)
 
 
 def ran(use: Expr) -> bool:

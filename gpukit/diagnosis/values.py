@@ -358,13 +358,15 @@ def _subscript(expr: Expr, node: ast.Subscript) -> Any:
 
 def _sequence(expr: Expr, node: ast.Tuple | ast.List) -> Any:
     items = [value(expr.at(each)) for each in node.elts[: live.SAMPLE]]
+    if not items and isinstance(node, ast.List):
+        return UNKNOWN  # it is filled later
     is_open = len(node.elts) > live.SAMPLE or any(isinstance(each, ast.Starred) for each in node.elts)
     return Many(items) if is_open else tuple(items) if isinstance(node, ast.Tuple) else items
 
 
 def _dictionary(expr: Expr, node: ast.Dict) -> Any:
     keys = [key.value if isinstance(key, ast.Constant) else ANY for key in node.keys]
-    return {key: value(expr.at(each)) for key, each in zip(keys, node.values, strict=True)}
+    return {key: value(expr.at(each)) for key, each in zip(keys, node.values, strict=True)} or UNKNOWN
 
 
 def _choice(expr: Expr, node: ast.IfExp) -> Any:

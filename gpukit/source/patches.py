@@ -116,7 +116,7 @@ def to_edits(patches: Iterable[Patch]) -> tuple[Edit, ...]:
     for unit, changes in by_unit.items():
         changes.sort(key=lambda patch: (patch.start, patch.stop))
         text = _applied(unit.text, changes, 0, len(unit.text))
-        if text is None or (not parse(text).body and _has_code(text)):
+        if text is None or not _is_valid(text):
             return ()
         for first, last, group in _by_lines(unit, changes):
             begin = unit.offset((first, 0))
@@ -128,8 +128,13 @@ def to_edits(patches: Iterable[Patch]) -> tuple[Edit, ...]:
     return tuple(edits)
 
 
-def _has_code(text: str) -> bool:
-    return any(line.strip() and not line.lstrip().startswith("#") for line in text.split("\n"))
+def _is_valid(text: str) -> bool:
+    tree = parse(text)
+    for node in ast.walk(tree):
+        names = [each.arg for each in node.keywords if each.arg] if isinstance(node, ast.Call) else []
+        if len(set(names)) < len(names):
+            return False
+    return bool(tree.body) or not any(line.strip() and not line.lstrip().startswith("#") for line in text.split("\n"))
 
 
 def _applied(text: str, patches: list[Patch], begin: int, stop: int) -> str | None:

@@ -140,7 +140,7 @@ def edited(cells, edits):
 def calls(cells):
     """The names of the functions called, moves aside."""
     nodes = (node for cell in cells if "%" not in cell for node in ast.walk(ast.parse(cell)))
-    return {getattr(n.func, "attr", getattr(n.func, "id", "")) for n in nodes if isinstance(n, ast.Call)} - MOVES
+    return {getattr(n.func, "attr", getattr(n.func, "id", "")) for n in nodes if isinstance(n, ast.Call)} - {"", *MOVES}
 
 
 def is_named(said, expected):

@@ -67,7 +67,8 @@ def to_numpy(program: Program, message: str) -> Finding | None:
     reader = next((_LIBRARIES[each] for each in inside if each in _LIBRARIES), "NumPy")
     needs_grad = any(live.tensor_field(each, "requires_grad") for each in library_tensors(program))
     notes = [
-        "" if reader == "NumPy" else f"{reader} reads its data as NumPy arrays, and those live in the CPU's memory."
+        "A NumPy array lives in the CPU's memory"
+        + ("." if reader == "NumPy" else f", and {reader} works on such arrays.")
     ]
     changes, advice = _fetched(site, strays, detach=needs_grad), f"bring it to the CPU first, with `.cpu()`."
     origin = step.binding.target if step.binding else step.expr
@@ -121,7 +122,7 @@ def _collected(use: Expr) -> list[Expr]:
     """What was appended to a list of GPU tensors, where the list is only ever read on the CPU."""
     trail = follow(use, next(iter(devices(use) - {CPU}), ""))
     for step in trail:
-        if type(step.value) is not list:
+        if type(step.value) is not list and step.value is not UNKNOWN:
             if isinstance(step.expr.node, ast.Name | ast.Attribute):
                 return []
         elif found := [each for each, several in fillers(step.expr, step.value) if not several]:

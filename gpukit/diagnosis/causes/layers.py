@@ -5,9 +5,9 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-from gpukit.diagnosis import live, moves, usage, values
-from gpukit.diagnosis.bindings import is_local
-from gpukit.diagnosis.causes.tensors import origin, subject
+from gpukit.diagnosis import live, moves, ordering, usage, values
+from gpukit.diagnosis.bindings import binding_of, is_local
+from gpukit.diagnosis.causes.tensors import origin, route, subject
 from gpukit.diagnosis.clash import Clash, failed_layer
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.holders import fillers, methods
@@ -25,12 +25,16 @@ _NEW = "A new layer always starts on the CPU: an earlier `.to()` does not reach 
 
 
 def model_trail(clash: Clash) -> Trail:
-    """The part of the trail that follows a module; empty if the trail ends in a tensor."""
+    """The part of the trail that follows a module or one of its weights; empty if it follows a loose tensor."""
     trail = clash.trail
-    first = next((n for n, step in enumerate(trail) if live.is_model(step.value)), None)
-    if first is None or (live.is_data(trail[-1].value) and not trail[-1].holder):
+    first = next((n for n, step in enumerate(trail) if live.is_model(step.value) or _is_registered(step)), None)
+    if first is None or (live.is_data(trail[-1].value) and not any(map(_is_registered, trail))):
         return ()
     return trail[first:]
+
+
+def _is_registered(step: Step) -> bool:
+    return step.holder is not None and is_module(step.holder.owner) and not step.holder.is_missed
 
 
 def live_model(trail: Trail, device: str) -> Any:
@@ -129,25 +133,22 @@ def _with_sizes(made: Expr, layer: Any) -> str | None:
 
 def replaced(clash: Clash) -> Finding | None:
     """One part of a module is misplaced, and the rest is not."""
-    trail = model_trail(clash)
-    index = next((n for n, step in enumerate(trail) if step.holder and is_module(step.holder.owner)), None)
-    if index is None:
+    step = next(filter(_is_registered, model_trail(clash)), None)
+    if step is None:
         return None
-    step = trail[index]
-    assert step.holder
-    root = _root(step, trail[: index + 1])
-    name = step.name
-    if root and not step.suffix and isinstance(step.expr.node, ast.Attribute) and step.expr.scope.receiver:
-        name = f"{root.name}.{step.holder.name}" if root.value is step.holder.owner else name
-    made = step.binding.source if step.binding and step.binding.target.scope.name != "__init__" else _put_in(step, root)
+    root, name = _root(step), full_name(step)
+    made = step.binding.source if step.binding and step.binding.target.scope.name != "__init__" else _put_in(step)
     if made is None and (root is None or not _was_moved(root, clash)):
-        return _partly_moved(clash, step, root)
-    where = f" in {label(made)}" if made else ""
-    notes = [f"`{name}` was put in{where}, after the rest of the model had moved to {clash.expected}.", _NEW]
+        return _partly_moved(clash, name, root)
     found = clash.program.tensors(root.value) if root else []
     strays = sum(live.device(each.value) == clash.device for each in found)
-    is_only = strays <= max(len(clash.program.tensors(step.value)), 1)
-    if made and is_only and live.is_model(step.value):
+    is_all = strays <= max(len(clash.program.tensors(step.value)), 1)
+    built = step.binding.target.scope.caller if step.binding and made is None else None
+    if built and built.scope.name != "__init__" and root and step.holder and step.holder.owner is not root.value:
+        made, is_all = built, True  # a wrapper, made around a layer that had moved
+    where = f" in {label(made)}," if made else ""
+    notes = [f"`{name}` was added{where} after the rest of the model had moved to {clash.expected}.", _NEW]
+    if made and is_all and (live.is_model(value(made)) or live.is_model(step.value) and value(made) is live.UNKNOWN):
         to = target(made, clash.expected)
         change = patches.append(made.unit, made.node, to.move)
         return Finding(Kind.LAYER_REPLACED, name, made, notes, f"move the new layer too, with `{to.move}`.", change)
@@ -155,7 +156,17 @@ def replaced(clash: Clash) -> Finding | None:
     return Finding(Kind.LAYER_REPLACED, name, made, notes, advice, move_again(root, clash) if root else [])
 
 
-def _root(step: Step, near: Trail) -> Step | None:
+def full_name(step: Step) -> str:
+    """`net.encoder` for what a method of `net` calls `self.encoder`."""
+    root = _root(step) if step.holder else None
+    own = {id(each.value) for each in step.expr.program.tensors(step.value)} if root else set()
+    for found in step.expr.program.tensors(root.value) if root else ():
+        if root and id(found.value) in own and step.holder and f".{step.holder.name}" in found.steps:
+            return root.name + "".join(found.steps[: found.steps.index(f".{step.holder.name}") + 1])
+    return step.name
+
+
+def _root(step: Step) -> Step | None:
     """The user's variable for the outermost module around a part."""
     node = step.expr.node
     start = step.expr if step.suffix else step.expr.at(getattr(node, "value", node))
@@ -175,40 +186,55 @@ def _root(step: Step, near: Trail) -> Step | None:
     return found
 
 
-def _put_in(step: Step, root: Step | None) -> Expr | None:
-    """`model.classifier[6] = ...` or `model.layers.append(...)`."""
+def _put_in(step: Step) -> Expr | None:
+    """`model.classifier[6] = ...`, `model.layers.append(...)` or `layer.weight.data = ...`."""
     assert step.holder
-    for unit, variables in step.expr.program.mentioning(r"\]\s*=|\.(append|insert|add_module)\(", step.expr.scope):
-        stores = [n.value for n in unit.index.parents if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store)]
-        calls = [
-            getattr(n.func, "value", n)
-            for key in ("append", "insert", "add_module")
-            for n in unit.index.calls.get(key, ())
-        ]
-        for node in stores + calls:
-            for run in step.expr.program.runs(unit, variables, node):
-                if run.scope.name != "__init__" and value(run) is step.holder.owner:
-                    given = (each for each, _ in fillers(run, step.holder.owner))
+    program = step.expr.program
+    weights = [step.value, *(each.value for each in program.tensors(step.value))]
+    for unit, variables in program.mentioning(r"(\]|\.\w+)\s*=|\.(append|insert|add_module)\(", step.expr.scope):
+        stores = [node for node in unit.index.parents if isinstance(getattr(node, "ctx", None), ast.Store)]
+        calls = [node.func for name in ("append", "insert", "add_module") for node in unit.index.calls.get(name, ())]
+        for node in (each for each in stores + calls if isinstance(each, ast.Subscript | ast.Attribute)):
+            if getattr(unit.function(node), "name", "") == "__init__":
+                continue
+            for run in program.runs(unit, variables, node.value):
+                held = value(run)
+                if held is step.holder.owner and (node in calls or isinstance(node, ast.Subscript)):
+                    given = (each for each, _ in fillers(run, held))
                     return next((each for each in given if values.devices(each) == {live.CPU}), None)
+                if node in stores and isinstance(node, ast.Attribute) and any(held is each for each in weights):
+                    source = binding_of(run.at(node)).source
+                    if source and values.devices(source) == {live.CPU}:
+                        return source
     return None
 
 
 def _was_moved(root: Step, clash: Clash) -> bool:
     """Whether the source moves this whole module."""
     source = root.binding.source if root.binding else None
-    if source and (values.unchained(source) != source or values.devices(source) == {clash.expected}):
+    if source and any(values.destination(step.expr) for step in follow(source, "")):
         return True
     calls = (call for name in ("to", "cuda") for call in clash.program.calls(name, clash.site.scope))
     return any((moved := values.receiver(call)) and value(moved) is root.value and usage.ran(call) for call in calls)
 
 
-def _partly_moved(clash: Clash, step: Step, root: Step | None) -> Finding:
-    made = step.binding.target if step.binding else None
+def _partly_moved(clash: Clash, name: str, root: Step | None) -> Finding:
     if root is None:
-        return Finding(Kind.MODEL_NOT_MOVED, step.name, made, [], f"move `{step.name}` to {clash.expected}.")
-    note = f"Only some parts of `{root.name}` were moved to {clash.expected}; `{step.name}` is not among them."
-    advice = f"move the whole of `{root.name}`."
-    return Finding(Kind.MODEL_NOT_MOVED, step.name, made, [note], advice, move_again(root, clash))
+        return Finding(Kind.MODEL_NOT_MOVED, name, None, [], f"move `{name}` to {clash.expected}.")
+    part = next((step for step in clash.trail if _is_registered(step) and step.binding), None)
+    made = root.binding.target if root.binding else None
+    note = f"Only some parts of `{root.name}` were moved to {clash.expected}; `{name}` is not among them."
+    source = (
+        root.binding.source if root.binding and root.binding.how == "assignment" and not root.binding.path else None
+    )
+    move = moves.plan((root, Step(source, root.value)) if source else (root,), clash.request)
+    changes = move.patches if move else move_again(root, clash)
+    weights = (each.value for each in clash.program.tensors(root.value))
+    first = next((each for each in weights if live.device(each) == clash.expected), None)
+    other = ordering.move_of(first, root.expr, clash.expected)
+    # Within `__init__`, the line that lacks a move says more than the line that has one.
+    made = other if other and other.scope.name != "__init__" else part.binding.target if part and part.binding else made
+    return Finding(Kind.MODEL_NOT_MOVED, name, made, [note], f"move the whole of `{root.name}`.", changes)
 
 
 def move_again(root: Step, clash: Clash) -> list[Patch]:
@@ -249,5 +275,5 @@ def not_moved(clash: Clash) -> Finding | None:
         notes.append("`load_state_dict` copies values into a model, but leaves the model where it is.")
     elif "Loss" in type_name(live_model(trail, clash.device)):
         notes.append("A loss that holds weights has to be moved, like any other module.")
-    finding = Finding(kind, name, made, notes, f"move `{short(name)}` to {clash.expected}.")
+    finding = Finding(kind, name, made, [*notes, route(clash, name)], f"move `{short(name)}` to {clash.expected}.")
     return replace(finding, advice=f"{finding.advice[:-1]} {move.how}.", patches=move.patches) if move else finding

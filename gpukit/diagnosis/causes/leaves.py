@@ -1,6 +1,7 @@
 """`.to()` on a parameter or another leaf gives a copy that is no leaf: it gets no gradient, and never trains."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 from gpukit.diagnosis import live, moves, usage, values
 from gpukit.diagnosis.bindings import bindings
 from gpukit.diagnosis.findings import Finding, Kind, label, short
-from gpukit.diagnosis.holders import fillers, holder
+from gpukit.diagnosis.holders import holder
 from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.spelling import Target
-from gpukit.diagnosis.trail import follow
+from gpukit.diagnosis.trail import follow, last_named
 from gpukit.diagnosis.values import value
 from gpukit.diagnosis.vocabulary import FACTORIES
 from gpukit.placement.looking import is_module, is_tensor
+from gpukit.placement.parts import is_optimizer
 from gpukit.placement.walker import walk
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -51,21 +53,21 @@ def explain_copy(name: str, source: Expr, tensor: Any) -> Finding | None:
         return None
     is_parameter = live.is_parameter(leaf_behind(tensor)) or called_name(moved.node) == "Parameter"
     what = "parameter" if is_parameter else "tensor"
-    loss = "no optimizer can train it" if is_parameter else "its `.grad` stays None"
+    loss = "it never trains" if is_parameter else "it gets no `.grad`, and cannot be trained"
     return Finding(
         Kind.NON_LEAF,
         name,
         move,
         [
             f"`{move.text[len(moved.text) :] or '.to()'}` in {label(move)} returns a copy of the {what}, and `{short(name)}` is that copy.",
-            "Gradients go to the original"
+            "PyTorch keeps gradients only for the original (the leaf)"
             + (", and the copy is not among the module's `parameters()`." if is_parameter and "." in name else "."),
         ],
         f"move the data first, and make the {what} from it."
         if is_parameter
-        else "make it on the device, so that it needs no move.",
+        else "put it on the device first, and ask for gradients afterwards.",
         _leaf_on_device(move, moved, name),
-        message=f"`{short(name)}` is a moved copy of a {what}, not the {what} itself, so {loss}.",
+        message=f"`{short(name)}` was moved after it was made, so it is no leaf any more: {loss}.",
         site=move,
         device=live.device(tensor) if is_tensor(tensor) else None,
     )
@@ -83,17 +85,17 @@ def _leaf_on_device(move: Expr, moved: Expr, name: str) -> list[Patch]:
     dropped = patches.drop_method(move.unit, move.node)
     if isinstance(moved.node, ast.Name | ast.Attribute):
         earlier = next(bindings(moved.text, moved), None) if isinstance(moved.node, ast.Name) else None
-        if earlier is None or earlier.source is None or earlier.path or earlier.how != "assignment":
+        if earlier is None:
             return []
-        if given and not all(
-            next(bindings(n.id, earlier.source), None) for n in ast.walk(given.node) if isinstance(n, ast.Name)
-        ):
-            text = f"{moved.text}.detach(){method}.requires_grad_()"
-            return (
-                [] if called_name(earlier.source.node) == "Parameter" else [patches.replace(move.unit, move.node, text)]
-            )
+        made = earlier.source if earlier.how == "assignment" and not earlier.path else None
+        names = [each.id for each in ast.walk(given.node) if isinstance(each, ast.Name)] if given else []
+        is_early = made is not None and not all(next(bindings(each, made), None) for each in names)
+        if made is None or is_early or not re.search("Parameter|requires_grad", made.text):
+            # A new leaf will do, unless an optimizer holds the old one.
+            is_held = any(is_optimizer(each) for each in list(move.scope.globals.values())) and not move.scope.function
+            return [] if is_held else patches.append(move.unit, move.node, ".detach().requires_grad_()")
         is_rebinding = getattr(move.statement, "value", None) is move.node and moved.text == name
-        moved, dropped = earlier.source, patches.delete(move.unit, move.statement) if is_rebinding else dropped
+        moved, dropped = made, patches.delete(move.unit, move.statement) if is_rebinding else dropped
     node, called = moved.node, called_name(moved.node)
     if not isinstance(node, ast.Call):
         return []
@@ -127,22 +129,14 @@ def module_copies(module: Any, near: Expr) -> Iterator[Finding]:
 
 
 def _variable_copy(use: Expr) -> Finding | None:
-    for step in follow(use, ""):
-        source = step.binding.source if step.binding else None
-        if source and is_tensor(step.value) and leaf_behind(step.value) is not None:
-            if finding := explain_copy(step.name, source, step.value):
-                return finding
-        elif type(step.value) in (list, tuple, dict) and source:
-            for given in [*(each for each, _ in fillers(step.expr, step.value)), source]:
-                if finding := _within(given, step.name, step.value):
-                    return finding
-    return None
-
-
-def _within(expr: Expr, name: str, held: Any) -> Finding | None:
-    copy = next((each for each in (live.entries(held) or {}).values() if leaf_behind(each) is not None), None)
-    parts = (expr.at(node) for node in ast.walk(expr.node) if isinstance(node, ast.Call)) if copy is not None else ()
-    return next((finding for each in parts if (finding := explain_copy(name, each, copy))), None)
+    """Explain a variable that is a moved copy of a leaf, or holds one."""
+    held = value(use)
+    items = {(): held} if is_tensor(held) else {(key,): each for key, each in (live.entries(held) or {}).items()}
+    path, copy = next(((path, each) for path, each in items.items() if leaf_behind(each) is not None), ((), None))
+    if copy is None:
+        return None
+    trail = follow(use, live.device(copy), path=path)
+    return explain_copy(last_named(trail).name, trail[-1].expr, copy)
 
 
 def not_a_leaf(program: Program, message: str) -> Finding | None:

@@ -23,6 +23,8 @@ from gpukit.source import patches
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name, keyword
 
+_NEED_WORKERS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
+
 
 def failing_loader(program: Program) -> tuple[Any, Trail] | None:
     """The loader that the failing line reads from, and its trail."""
@@ -41,12 +43,22 @@ def construction(trail: Trail) -> Expr | None:
     return next((step.expr for step in trail if called_name(step.expr.node).endswith("DataLoader")), None)
 
 
-def _option(made: Expr | None, name: str, text: str) -> list[Patch]:
-    if made is None or not isinstance(made.node, ast.Call) or not keyword(made.node, name):
+def _option(program: Program, made: Expr | None, name: str, text: str) -> list[Patch]:
+    """Change an option where the loader is made or, if it comes in a dict, at the one place that sets it."""
+    if made is None or not isinstance(made.node, ast.Call):
         return []
-    if name == "num_workers" and (keyword(made.node, "persistent_workers") or keyword(made.node, "prefetch_factor")):
-        return []
-    return patches.set_keyword(made.unit, made.node, name, text)
+    if keyword(made.node, name):
+        dependent = [each for each in _NEED_WORKERS if name == "num_workers" and keyword(made.node, each)]
+        dropped = [patches.drop_keyword(made.unit, made.node, each) for each in dependent]
+        return [*patches.set_keyword(made.unit, made.node, name, text), *dropped]
+    found = []
+    for unit, _ in program.mentioning(name, made.scope):
+        for node in unit.index.parents:
+            if isinstance(node, ast.keyword) and node.arg == name:
+                found.append(patches.replace(unit, node.value, text))
+            for key, given in zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ():
+                found += [patches.replace(unit, given, text)] * (getattr(key, "value", None) == name)
+    return found if len(found) == 1 else []
 
 
 def _dataset(program: Program, loader: Any) -> Any:
@@ -106,7 +118,7 @@ def in_worker(program: Program, message: str) -> Finding | None:
         made,
         notes,
         "load in the main process, with `num_workers=0`.",
-        _option(made, "num_workers", "0"),
+        _option(program, made, "num_workers", "0"),
         message=f"The workers of `{short(name)}` tried to use the GPU.",
         site=trail[0].expr if trail[0].expr.scope is program.site.scope else program.site,
     )
@@ -232,10 +244,10 @@ def pinned(program: Program, message: str) -> Finding | None:
     return Finding(
         Kind.PINNED_GPU_DATA,
         name,
-        made or (calls[0] if calls else None),
+        calls[0] if calls else made,
         [f"Its samples are put on the GPU in {label(calls[0])}." if calls else "", why],
         "turn pinning off, with `pin_memory=False`.",
-        _option(made, "pin_memory", "False"),
+        _option(program, made, "pin_memory", "False"),
         message=f"`{short(name)}` has `pin_memory=True`, but its data is already on {device or 'the GPU'}.",
         site=trail[0].expr if trail[0].expr.scope is site.scope else site,
         device=device,

@@ -6,21 +6,23 @@ from typing import Any
 
 import torch
 
-from gpukit.diagnosis import live, moves, values
+from gpukit.diagnosis import live, moves, usage, values
 from gpukit.diagnosis.bindings import Binding, is_local
 from gpukit.diagnosis.causes.tensors import not_moved, route
 from gpukit.diagnosis.clash import Clash
-from gpukit.diagnosis.findings import Finding, Kind, label
-from gpukit.diagnosis.holders import Holder
+from gpukit.diagnosis.findings import Finding, Kind, label, listed
+from gpukit.diagnosis.holders import Holder, holder
 from gpukit.diagnosis.scopes import Expr
 from gpukit.diagnosis.spelling import imported
 from gpukit.diagnosis.trail import Step, follow
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import is_a, is_module, is_tensor, type_name
+from gpukit.diagnosis.vocabulary import LENGTHS, MOVES
+from gpukit.placement.looking import attributes, is_a, is_module, is_tensor, type_name
 from gpukit.source import patches
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name, end
 
+_MACHINERY = ("_parameters", "_buffers", "_modules")
 _ONLY = "`.to()` moves only parameters, buffers and submodules."
 
 
@@ -38,7 +40,7 @@ def missed(clash: Clash) -> Finding | None:
     else:
         finding = _tensor(clash, index)
     if finding.patches and finding.advice.startswith(("register", "keep", "make it a", "build")):
-        finding = _with_owner_moved(clash, step, finding)
+        finding = _with_owner_moved(clash, step, _with_siblings(clash, step, finding))
     return replace(
         finding, notes=[*finding.notes, route(clash, step.name) if finding.kind != Kind.PLAIN_CONTAINER else ""]
     )
@@ -47,6 +49,43 @@ def missed(clash: Clash) -> Finding | None:
 def _leaves(held: Any, depth: int = 0) -> list[Any]:
     items = None if is_module(held) or depth > 3 else live.entries(held)
     return [held] if items is None else [leaf for each in items.values() for leaf in _leaves(each, depth + 1)]
+
+
+def _with_siblings(clash: Clash, step: Step, finding: Finding) -> Finding:
+    """Register the module's other stray attributes too, where its methods use them as they are."""
+    assert step.holder
+    owner, changes, names = step.holder.owner, list(finding.patches), []
+    for name, held in list(attributes(owner).items()):
+        if name == step.holder.name or name in _MACHINERY or clash.program.devices(held) != {clash.device}:
+            continue
+        other = holder(owner, name, step.expr)
+        made = other.assignments[0] if len(other.assignments) == 1 and _first_made(other) else None
+        if made is None or not _is_used_as_is(made, name):
+            continue
+        if is_tensor(held) and not live.is_scalar(held) and not live.tensor_field(held, "requires_grad"):
+            more = _as_buffer(made, name, persistent=_may_persist(clash))
+        else:
+            sibling = Step(made.target, held, binding=made)
+            more = list(_container(sibling, other).patches) if any(map(is_module, _leaves(held))) else []
+        changes += more
+        names += [made.target.text] * bool(more)
+    return (
+        replace(finding, advice=f"{finding.advice} The same goes for {listed(names)}.", patches=changes)
+        if names
+        else finding
+    )
+
+
+def _is_used_as_is(made: Binding, name: str) -> bool:
+    unit, own = made.target.unit, made.target.scope.function
+    readings = [made.target.at(each) for each in unit.index.attributes[name] if unit.function(each) is not own]
+    is_moved = any(getattr(link.node, "attr", "") in MOVES for each in readings for link in usage.chain(each))
+    return bool(readings) and not is_moved and not any(map(usage.needs_host, readings)) and not LENGTHS.search(name)
+
+
+def _may_persist(clash: Clash) -> bool:
+    """A checkpoint that was saved without a buffer must still load."""
+    return not any(clash.program.mentioning("load_state_dict", clash.site.scope))
 
 
 def _with_owner_moved(clash: Clash, step: Step, finding: Finding) -> Finding:
@@ -66,7 +105,7 @@ def _with_owner_moved(clash: Clash, step: Step, finding: Finding) -> Finding:
     move = moves.plan(trail, clash.request)
     if move is None:
         return finding
-    advice = f"{finding.advice.removesuffix('.')}, and move the module {move.how}."
+    advice = f"{finding.advice} Then move the module, {move.how}."
     return replace(finding, advice=advice, patches=[*finding.patches, *move.patches])
 
 
@@ -166,9 +205,7 @@ def _tensor(clash: Clash, index: int) -> Finding:
         if live.tensor_field(step.value, "requires_grad") and (nn := imported(made.source, torch.nn)):
             changes = patches.surround(made.source.unit, made.source.node, f"{nn}.Parameter(", ")")
             return found("register it as an `nn.Parameter`, which is moved and trained with the module.", changes)
-        # A checkpoint saved without this buffer must still load.
-        loads = any(clash.program.mentioning("load_state_dict", clash.site.scope))
-        if changes := _as_buffer(made, holder.name, persistent=not loads and len(holder.assignments) == 1):
+        if changes := _as_buffer(made, holder.name, persistent=_may_persist(clash) and len(holder.assignments) == 1):
             return found("register it as a buffer, which moves with the module.", changes)
     return _at_use(clash, index, found("", []))
 

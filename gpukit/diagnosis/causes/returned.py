@@ -3,16 +3,18 @@
 import ast
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gpukit.diagnosis import live, usage, values
 from gpukit.diagnosis.bindings import bindings, uses
-from gpukit.diagnosis.causes.layers import live_model, model_trail
+from gpukit.diagnosis.causes.layers import full_name, live_model, model_trail
 from gpukit.diagnosis.causes.tensors import subject
 from gpukit.diagnosis.clash import Clash
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.scopes import Expr, outermost
 from gpukit.diagnosis.spelling import imported, target
+from gpukit.diagnosis.trail import follow
 from gpukit.diagnosis.values import unchained, value
 from gpukit.placement.looking import is_module
 from gpukit.source import patches
@@ -55,12 +57,15 @@ def trip(clash: Clash) -> Expr | None:
 def is_wanted_on_cpu(clash: Clash) -> str | None:
     """Why the CPU model is where the user wants it: it was sent there for the very thing that failed."""
     trail = model_trail(clash)
+    is_sent_on = any(values.destination(link) == clash.expected for link in list(usage.chain(clash.site))[1:])
+    if trail and is_sent_on and live.is_model(value(clash.use)):
+        return f"The output of `{short(clash.use.text)}` is moved to {clash.expected}, so that layer is meant to stay on the CPU."
     if not trail or usage.is_training(clash.site) or not live.is_data(value(clash.other) if clash.other else None):
         return None
     call = trip(clash)
     if call is None:
         call = trail[-1].expr
-        if values.destination(call) != live.CPU or "cpu" not in call.text.lower():
+        if not _says_cpu(call):
             return None
     elif not _is_whole_statement(call) or call.scope.function is not None and call.scope.now is None:
         return None
@@ -95,6 +100,20 @@ def is_wanted_on_cpu(clash: Clash) -> str | None:
     return f"`{short(subject(trail).name)}` was sent to the CPU on purpose, in {label(call)}, so its inputs belong there too."
 
 
+def past_offloaded(clash: Clash) -> Clash:
+    """A layer that is kept on the CPU on purpose is no culprit: its output is."""
+    count = len(clash.trail) - len(model_trail(clash))
+    if count in (0, len(clash.trail)) or not live.is_model(values.callee(call := clash.trail[count - 1].expr)):
+        return clash
+    is_fed = any(values.destination(follow(each, live.CPU)[-1].expr) == live.CPU for each in values.arguments(call))
+    is_placed = any(_says_cpu(step.expr) for step in clash.trail[count:])
+    return replace(clash, trail=clash.trail[:count]) if is_fed or is_placed else clash
+
+
+def _says_cpu(call: Expr) -> bool:
+    return values.destination(call) == live.CPU and "cpu" in call.text[len(unchained(call).text) :].lower()
+
+
 def _is_whole_statement(call: Expr) -> bool:
     last = list(usage.chain(call))[-1]
     return getattr(call.statement, "value", None) is last.node and unchained(last) == unchained(call)
@@ -105,7 +124,7 @@ def never_returned(clash: Clash) -> Finding | None:
     if call is None:
         return None
     trail, moved = model_trail(clash), unchained(call)
-    name = subject(trail).name
+    name = full_name(subject(trail))
     notes = [f"`{short(call.text)}` in {label(call)} does not make a copy: a module moves in place."]
     is_same = value(moved) is live_model(trail, clash.device)
     if not is_same and not (isinstance(moved.node, ast.Attribute) and is_module(value(moved))):

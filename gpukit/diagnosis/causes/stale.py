@@ -76,7 +76,8 @@ def stale_model(clash: Clash) -> Finding | None:
             return None
     trained, also = trainers(program, variables, variables[twin]), trainers(program, variables, model)
     is_copy = any(getattr(node, "id", None) == step.name for node in ast.walk(made.source.node))
-    is_meant = (trained and usage.is_training(clash.site) and not _steps(also, program)) or twin == step.name
+    is_used = usage.is_training(clash.site) or step.expr.scope.function is not None
+    is_meant = (trained and is_used and not _steps(also, program)) or twin == step.name
     if not is_meant and not (is_copy and not also and (trained or values.destination(made.source))):
         return None
     return _stale(clash, step, twin, made.target, trained)
@@ -110,6 +111,9 @@ def _stale(clash: Clash, step: Step, twin: str, twin_made: Expr, trained: list[s
             _recaptured(clash, use, twin, twin_made),
             f"build it from `{twin}`, once that is on {clash.expected}.",
         )
+    elif given := next((each for each, held in use.scope.locals.items() if held is use.scope.globals[twin]), None):
+        first = f"`{reader}` is given the model as `{given}`, but reads the global `{name}`, made in {label(made)}."
+        changes, advice = _renamed(use, use.scope.function or use.node, given), f"use `{given}` here."
     elif reader:
         first = f"`{reader}` reads the global `{name}`, made in {label(made)}."
         changes, advice = _as_argument(use, twin, twin_made), f"pass the model to `{reader}` as an argument."
@@ -120,7 +124,7 @@ def _stale(clash: Clash, step: Step, twin: str, twin_made: Expr, trained: list[s
         assert use.scope.function
         changes, advice = _renamed(use, use.scope.function, twin), f"use `{twin}` here."
     second = (
-        f"Its copy `{twin}` is on {clash.expected}"
+        f"Its {'copy' if name in twin_made.at(twin_made.statement).text.partition('=')[2] else 'twin'} `{twin}` is on {clash.expected}"
         if twin != name
         else f"Since {label(twin_made)}, `{twin}` is another model, on {clash.expected}"
     )

@@ -1,6 +1,7 @@
 """Tensors that were never moved, were born on the CPU, or were sent to the wrong place."""
 
 import ast
+import re
 from dataclasses import replace
 
 from gpukit.diagnosis import live, moves, usage, values
@@ -25,7 +26,12 @@ def subject(trail: Trail, index: int | None = None) -> Step:
         step = next((each for each in trail if each.is_named), trail[-1] if values.is_factory(trail[-1].expr) else step)
     position = next(n for n, each in enumerate(trail) if each is step)
     if position and live.is_mapping(step.value) and isinstance(trail[position - 1].expr.node, ast.Subscript):
-        return trail[position - 1]
+        unpacked = (
+            each
+            for each in reversed(trail[:position])
+            if each.is_named and each.binding and each.binding.how == "assignment"
+        )
+        return next(unpacked, trail[position - 1])
     return passed_from(trail, position)
 
 
@@ -36,49 +42,59 @@ def origin(trail: Trail) -> Expr:
 
 def route(clash: Clash, name: str) -> str:
     """A sentence that ties the culprit's name to what the failing line calls it."""
-    here = next((step for step in clash.trail if step.is_named), None)
-    if here is None or here.name in (name, name.partition("[")[0]):
+    index = next((n for n, step in enumerate(clash.trail) if step.is_named), None)
+    here = clash.trail[index or 0]
+    if live.is_model(clash.trail[-1].value) and clash.use.text.startswith(f"{clash.use.scope.receiver}."):
+        return "" if clash.use.text in name or name in clash.use.text else f"`{short(clash.use.text)}` is part of it."
+    if index is None or here.name in (name, name.partition("[")[0]):
         return ""
-    scope = here.expr.scope
-    where = f"In `{scope.name}`" if scope.name else "On this line"
-    return (
-        f"{where} it goes by the name `{short(here.name)}`."
-        if _is_same(clash, here)
-        else f"`{short(here.name)}` comes from it."
+    if passed_from(clash.trail, index).name == name and here.expr.scope.name:
+        return f"In `{here.expr.scope.name}` it goes by the name `{short(here.name)}`."
+    return f"`{short(here.name)}`, on the line that failed, comes from it."
+
+
+def _story(name: str, last: Step, made: Expr, clash: Clash, *, is_inside: bool) -> tuple[Kind, str]:
+    """Where a tensor comes from, by the last step of its trail."""
+    name, where = short(name), label(made)
+    if moves.is_batch(last) and last.binding and last.binding.source:
+        source = short(last.binding.source.text)
+        return Kind.DATA_NOT_MOVED, f"`{name}` comes from `{source}` in {where}, whose batches are on {clash.device}."
+    if last.binding and last.binding.how == "argument":
+        return Kind.DATA_NOT_MOVED, f"`{name}` is already on {clash.device} when `{made.scope.name}` receives it."
+    if not isinstance(made.node, ast.Call) or not values.is_factory(made):
+        return Kind.DATA_NOT_MOVED, f"`{name}` is made in {where}, and nothing moves it to {clash.expected} after that."
+    maker, called = made.at(made.node.func).text, called_name(made.node)
+    is_sized = called in words.LEGACY_TYPES and re.search(r"size|shape|\(\d", made.text)
+    kind = Kind.DATA_NOT_MOVED if called in _DATA_FACTORIES and not is_sized else Kind.BORN_ON_CPU
+    rule = f"`{maker}` makes its tensors on {clash.device}" + " unless it is given a device" * (
+        called in words.FACTORIES
     )
-
-
-def _is_same(clash: Clash, here: Step) -> bool:
-    return here.binding is not None and here.binding.how == "argument" and passed_from(clash.trail).is_named
+    if name.startswith(maker):
+        return kind, f"{rule}."
+    return kind, f"`{name}` {'holds a tensor that starts' if is_inside else 'starts'} in {where}, and {rule}."
 
 
 def not_moved(clash: Clash) -> Finding:
     """The last resort for a tensor: say where it comes from, and move it as near to there as is safe."""
     trail = moves.trimmed(clash.trail)
     move = moves.plan(trail, clash.request)
-    name, last = subject(trail, move.index if move else None).name, trail[-1]
-    made, kind = origin(trail), Kind.DATA_NOT_MOVED
-    if moves.is_batch(last):
-        assert last.binding and last.binding.source
-        note = f"`{name}` comes from `{short(last.binding.source.text)}` in {label(made)}, whose batches are on {clash.device}."
-    elif values.is_factory(last.expr):
-        assert isinstance(made.node, ast.Call)
-        maker = made.at(made.node.func).text
-        note = f"`{name}` starts as `{maker}(...)` in {label(made)}, which makes its tensor on {clash.device}."
-        note = (
-            note.replace(f"`{name}` starts as `{maker}(...)` in {label(made)}, which", f"`{maker}`")
-            if name.startswith(maker)
-            else note
-        )
-        kind = Kind.DATA_NOT_MOVED if called_name(made.node) in _DATA_FACTORIES else Kind.BORN_ON_CPU
-    elif last.binding and last.binding.how == "argument":
-        note = f"`{name}` is already on {clash.device} when `{made.scope.name}` receives it."
-    else:
-        note = f"`{short(name)}` is made in {label(made)}, and nothing moves it to {clash.expected} after that."
+    step, made = subject(trail, move.index if move else None), origin(trail)
+    if step.binding and live.is_mapping(trail[-1].value) and not moves.is_batch(trail[-1]):
+        made = step.binding.target
+    name, is_inside = step.name, live.is_model(step.value)
+    kind, note = _story(name, trail[-1], made, clash, is_inside=is_inside)
     notes = [note, route(clash, name)]
     if isinstance(clash.site.node, ast.Subscript) and clash.site.node.value is clash.use.node:
         kind = Kind.CPU_TABLE
         notes.append("A GPU tensor accepts CPU indices, but a CPU tensor does not accept GPU indices.")
+        if clash.other and (
+            usage.needs_host(clash.site) or "cpu" in [getattr(e.node, "attr", "") for e in usage.chain(clash.site)]
+        ):
+            indices = [each for each in operands(clash.site) if values.devices(each) == {clash.expected}]
+            changes = [patch for each in indices for patch in moves.to_host(each)]
+            return Finding(
+                kind, name, made, notes, "the result is wanted on the CPU, so take the indices there.", changes
+            )
     if clash.device != CPU:
         kind = Kind.WRONG_GPU
         notes.append("PyTorch never copies between two GPUs by itself.")
@@ -86,7 +102,8 @@ def not_moved(clash: Clash) -> Finding:
         return Finding(kind, name, made, notes, f"put `{short(name)}` on {clash.expected} before this line.")
     verb = "make" if move.is_birth and "device=" in move.how else "move"
     goal = f"on {clash.expected}" if verb == "make" else f"to {clash.expected}"
-    return Finding(kind, name, made, notes, f"{verb} {listed(move.names or [name])} {goal} {move.how}.", move.patches)
+    what = "that tensor" if is_inside else "it" if "(" in name else listed(move.names or [name])
+    return Finding(kind, name, made, notes, f"{verb} {what} {goal} {move.how}.", move.patches, moved=move.names)
 
 
 def legacy_type(clash: Clash) -> Finding | None:

@@ -1,0 +1,83 @@
+"""The diagnosis does not depend on names, on where cells are split, or on code being at the top level."""
+
+import ast
+import io
+import random
+import re
+import textwrap
+import tokenize
+from dataclasses import replace
+
+import pytest
+
+from tests.diagnosis.scoring import PRELUDE, load, mark
+
+# Worker processes are slow to start, and a magic is no Python to transform.
+CASES = [
+    case
+    for case in load()
+    if case.kind not in ("none", "cuda-in-worker") and case.can_run and not any("%%" in cell for cell in case.cells)
+]
+WORDS = ["apple", "größe", "数据", "q", "zeta", "my_thing", "Kiwi"]
+
+
+def renamed(case, rng):
+    """Give every variable that is only ever a variable a meaningless name."""
+    tree = ast.parse("\n".join([PRELUDE, *case.cells, case.verify]))
+    nodes = list(ast.walk(tree))
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    for node in nodes:
+        names -= {getattr(node, field, None) for field in ("attr", "arg", "name", "asname")}
+    names -= set(re.findall(r"\{(\w+)", "".join(case.cells)))
+    new = {name: f"{rng.choice(WORDS)}{index}" for index, name in enumerate(sorted(names))}
+
+    def apply(text):
+        lines = text.split("\n")
+        for token in reversed(list(tokenize.generate_tokens(io.StringIO(text).readline))):
+            if token.type == tokenize.NAME and token.string in new:
+                (row, first), last = token.start, token.end[1]
+                lines[row - 1] = lines[row - 1][:first] + new[token.string] + lines[row - 1][last:]
+        return "\n".join(lines)
+
+    culprits = [re.sub(r"(?<![\w.])\w+", lambda word: new.get(word[0], word[0]), each) for each in case.culprits]
+    return replace(case, cells=list(map(apply, case.cells)), verify=apply(case.verify), culprits=culprits)
+
+
+def resplit(case, rng):
+    """Split the code that runs before the last cell at other places, with blank lines on top."""
+    lines = "\n".join(case.cells[:-1]).split("\n")
+    body = ast.parse("\n".join(lines)).body
+    starts = [min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1 for node in body]
+    cuts = [0, *(start for start in starts[1:] if rng.random() < 0.5), len(lines)]
+    cells = ["\n" * rng.randrange(3) + "\n".join(lines[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+    return replace(case, cells=[*cells, case.cells[-1]])
+
+
+def wrapped(case, rng):
+    """Run the last cell from one or two functions deep."""
+    cell = case.cells[-1]
+    stores = (node for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name))
+    stored = {node.id for node in stores if isinstance(node.ctx, ast.Store)}
+    # A name that is also set or read outside the cell would turn into a different, local variable.
+    outside = set(re.findall(r"\w+", "\n".join([*case.cells[:-1], case.verify])))
+    if stored & outside or case.kind in ("non-leaf", "idle-optimizer"):
+        return None
+    for name in ["experiment", "main"][: rng.randint(1, 2)]:
+        cell = f"def {name}():\n{textwrap.indent(cell, '    ')}\n{name}()"
+    return replace(case, cells=[*case.cells[:-1], cell])
+
+
+def variants(transform, seed, count):
+    rng = random.Random(seed)
+    found = (transform(case, rng) for case in rng.sample(CASES, len(CASES)))
+    return [case for case in found if case][:count]
+
+
+@pytest.mark.parametrize("transform", [renamed, resplit, wrapped])
+def test_the_diagnosis_holds(kernel, transform):
+    cases = variants(transform, seed=4, count=60)
+    assert len(cases) == 60
+    for case in cases:
+        log = []
+        missed = [name for name, held in mark(kernel, case, log.append).items() if not held]
+        assert not missed, "\n".join([case.name, *case.cells, *log])
