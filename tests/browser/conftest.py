@@ -1,27 +1,11 @@
 """Real JupyterLab in Chromium. These tests never skip: without a browser they fail and say how to get one."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.browser.chromium import find_chromium
 from tests.browser.driver import Lab
 from tests.browser.server import PATIENCE, serve
-
-_NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
-_NO_BROWSER = (
-    "The browser tests need Chromium. Put it on PATH (`apt install chromium`), set GPUKIT_CHROMIUM to a Chromium or "
-    "Chrome program, or run `python -m playwright install chromium`."
-)
-
-
-def _chromium(playwright):
-    if chosen := os.environ.get("GPUKIT_CHROMIUM"):
-        return shutil.which(chosen) or pytest.fail(f"GPUKIT_CHROMIUM is {chosen}, which is no program.", pytrace=False)
-    found = next(filter(None, map(shutil.which, _NAMES)), playwright.chromium.executable_path)
-    return found if Path(found).exists() else pytest.fail(_NO_BROWSER, pytrace=False)
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +19,7 @@ def lab_server(tmp_path_factory):
 def browser_context():
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=_chromium(playwright))
+        browser = playwright.chromium.launch(executable_path=find_chromium(playwright))
         context = browser.new_context(viewport={"width": 1280, "height": 900}, reduced_motion="reduce")
         context.set_default_timeout(PATIENCE * 1000)
         yield context

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import gpukit
 
-PATIENCE = 120  # seconds: only a failing test waits this long
+PATIENCE = float(os.environ.get("GPUKIT_TEST_PATIENCE", "120"))  # seconds: only a failing test waits this long
 
 _BUILT = Path(gpukit.__file__).parent / "labextension"
 _WITHOUT_GPUKIT = "import sys; sys.modules['gpukit'] = None; import ipykernel.kernelapp as k; k.launch_new_instance()"

@@ -25,6 +25,7 @@ class Inventory:
         self._pending: deque[str] = deque()
         # Not looked at since before the last cell, so a change in them may be an earlier cell's doing.
         self._overdue: set[str] = set()
+        self._unreadable: set[str] = set()
         self._removed: list[str] = []
         self._moves: list[dict[str, Any]] = []
         self._trees: dict[str, Tree] = {}
@@ -51,7 +52,7 @@ class Inventory:
         deadline = time.perf_counter() + seconds
         while self._pending:
             name = self._pending.popleft()
-            row = _look(name, variables.get(name))
+            row = self._look(name, variables.get(name))
             if row is None:
                 self._forget(name)
             elif row != (before := self.rows.get(name)):
@@ -79,6 +80,16 @@ class Inventory:
             self._trees[name] = tree_of(name, variables[name], LIMITS)
         return children_of(self._trees[name], steps, limit)
 
+    def _look(self, name: str, value: object) -> Row | None:
+        try:
+            return row_of(name, value)
+        except Exception:  # an unreadable object costs only its own row, and is complained of once
+            if name not in self._unreadable:
+                self._unreadable.add(name)
+                with guarded(f"list `{name}` in its panel"):
+                    raise
+        return None
+
     def _forget(self, name: str) -> None:
         if self.rows.pop(name, None):
             self._removed.append(name)
@@ -88,12 +99,3 @@ class Inventory:
         old, new = before["devices"] if before else [], row["devices"]
         if new and old != new and (old or new != ["cpu"]) and row["name"] not in self._overdue:
             self._moves.append({"name": row["name"], "from": old, "to": new})
-
-
-def _look(name: str, value: object) -> Row | None:
-    try:
-        return row_of(name, value)
-    except Exception:  # one unreadable object costs only its own row
-        with guarded(f"list `{name}` in its panel"):
-            raise
-    return None

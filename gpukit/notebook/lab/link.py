@@ -60,8 +60,10 @@ class Link:
         self._comm = None
 
     def after_cell(self, result: ExecutionResult, reports: list[Report]) -> None:
-        stored = self.session.stores_reports(result)
-        self.problems = problems.after_cell(self.problems, result, reports, self.session.shell.user_ns, stored)
+        with guarded("update its list of problems"):
+            self.problems = problems.after_cell(
+                self.problems, result, reports, self.session, thorough=bool(self.viewers)
+            )
         self._tell_state()
         self._refresh(getattr(result.info, "raw_cell", None) or "")
 

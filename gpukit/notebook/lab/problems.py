@@ -1,5 +1,6 @@
 """The reports that still hold. A problem goes away once it is fixed."""
 
+import functools
 import itertools
 import re
 from collections.abc import Mapping
@@ -11,9 +12,10 @@ from IPython.core.interactiveshell import ExecutionResult
 from gpukit import diagnosis
 from gpukit.notebook.lab.rows import LIMITS
 from gpukit.notebook.lab.stamps import stamps_of
+from gpukit.notebook.session import Session
 from gpukit.placement.record import entry_of
 from gpukit.placement.walker import walk
-from gpukit.report import Report
+from gpukit.report import Counterpart, Culprit, Report
 from gpukit.source import record
 
 MOST_PROBLEMS = 30
@@ -49,32 +51,45 @@ class Problem:
 
 
 def after_cell(
-    problems: list[Problem], result: ExecutionResult, reports: list[Report], namespace: Mapping[str, Any], stored: bool
+    problems: list[Problem], result: ExecutionResult, reports: list[Report], session: Session, *, thorough: bool
 ) -> list[Problem]:
-    """The problems once a cell has run and drawn `reports`, oldest first."""
+    """The problems once a cell has run and drawn `reports`, oldest first.
+
+    Unless `thorough`, objects are looked at only for the problems that the cell mentions.
+    """
     if result.error_before_exec or not (problems or reports):
         return problems
+    namespace = session.shell.user_ns
     cell_id, source = getattr(result.info, "cell_id", None), getattr(result.info, "raw_cell", None) or ""
+    mentioned = set(re.findall(r"\w+", source))
+    renewed = {_subject(report) for report in reports if report.severity == "warning"}
 
     def made(report: Report, stored: bool) -> Problem:
         number, count = next(_numbers), result.execution_count
         return Problem(number, report, cell_id, source, count, stored, stamps_of(report), _traceable(report, namespace))
 
-    warned = any(problem.report.severity == "warning" for problem in problems)
-    standing = diagnosis.silent_mistakes(namespace, everything=True) if warned else []
-    holding = {_subject(report): report for report in standing}
-    renewed = {_subject(report) for report in reports if report.severity == "warning"}
-    mentioned = set(re.findall(r"\w+", source))
-    kept = []
-    for problem in problems:
+    @functools.cache
+    def warnings_now() -> dict[tuple[str, ...], Report]:
+        return {_subject(report): report for report in diagnosis.silent_mistakes(namespace, everything=True)}
+
+    def carried_over(problem: Problem) -> Problem | None:
+        report = problem.report
         ran_again = problem.cell_id == cell_id if cell_id else problem.source == source
-        if problem.report.severity == "error":
-            if not (ran_again or _is_rewritten(problem.report) or _has_moved(problem, mentioned, namespace)):
-                kept.append(problem)
-        elif (subject := _subject(problem.report)) in holding and subject not in renewed:
-            # A warning is given once, so running its cell again has cleared it from the outputs.
-            kept.append(made(holding[subject], False) if ran_again else problem)
-    return [*kept, *(made(report, stored) for report in reports)][-MOST_PROBLEMS:]
+        touched = thorough or ran_again or any(_variable(side.name) in mentioned for side in _sides(report))
+        if report.severity == "error":
+            fixed = ran_again or _is_rewritten(report) or (touched and _has_moved(problem, namespace))
+            return None if fixed else problem
+        if _subject(report) in renewed or (touched and _subject(report) not in warnings_now()):
+            return None
+        # A warning is given once, so running its cell again has cleared it from the outputs.
+        return made(warnings_now()[_subject(report)], False) if ran_again else problem
+
+    new = [made(report, session.stores_reports(result)) for report in reports]
+    return [*filter(None, map(carried_over, problems)), *new][-MOST_PROBLEMS:]
+
+
+def _sides(report: Report) -> list[Culprit | Counterpart]:
+    return [*report.culprits, *filter(None, [report.counterpart])]
 
 
 def _subject(report: Report) -> tuple[str, ...]:
@@ -97,16 +112,12 @@ def _is_rewritten(report: Report) -> bool:
 
 def _traceable(report: Report, namespace: Mapping[str, Any]) -> frozenset[str]:
     """A local or a temporary is not, even if it shares its name with a variable on another device."""
-    sides = [(side.name, side.device) for side in (*report.culprits, report.counterpart) if side and side.device]
-    return frozenset(
-        name for name, device in sides if report.severity == "error" and device in _devices(name, namespace)
-    )
+    sides = _sides(report) if report.severity == "error" else []
+    return frozenset(side.name for side in sides if side.device in _devices(side.name, namespace))
 
 
-def _has_moved(problem: Problem, mentioned: set[str], namespace: Mapping[str, Any]) -> bool:
+def _has_moved(problem: Problem, namespace: Mapping[str, Any]) -> bool:
     """Whether the culprits have left their device, or the counterpart has joined them."""
-    if not mentioned & set(map(_variable, problem.traceable)):
-        return False
     culprits = [culprit for culprit in problem.report.culprits if culprit.name in problem.traceable]
     if culprits and all(culprit.device not in _devices(culprit.name, namespace) for culprit in culprits):
         return True

@@ -1,15 +1,20 @@
 """What the Devices panel says about one variable, and about its parts. A row is JSON data."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpukit.placement import looking
+from gpukit.placement.looking import Facts
 from gpukit.placement.parts import is_loader, is_optimizer, parts
-from gpukit.placement.record import Entry, entry_of, in_order, size_text
+from gpukit.placement.record import Entry, in_order, size_text
 from gpukit.placement.tree import Node, Tree, tree_of
-from gpukit.placement.walker import Found, Limits, walk
+from gpukit.placement.walker import Limits, walk
+
+if TYPE_CHECKING:
+    import torch
 
 Row = dict[str, Any]
 
@@ -17,56 +22,65 @@ SHOWN_ODD = 3
 # Tighter than `where`, since the panel looks after every cell.
 LIMITS = Limits(width=2_000, objects=30_000, items=200_000)
 
-_CATEGORIES = (("module", looking.is_module), ("optimizer", is_optimizer), ("loader", is_loader))
 _NAMED_ROLES = frozenset({"buffer", "gradient", "state"})
 
 
 def row_of(name: str, value: object) -> Row | None:
     """None for what the panel does not list: functions, classes, and other things that hold no tensor."""
     if looking.is_tensor(value):
-        entry = entry_of(Found((name,), value, "root"))
-        dtype, shape, size = entry.description
-        return {
-            "name": name,
-            "category": "tensor",
-            "type": looking.type_name(value),
-            "devices": [str(entry.device)],
-            "details": [shape, dtype],
-            "size": size,
-            "expandable": looking.gradient_of(value) is not None,
-        }
+        has_gradient = looking.gradient_of(value) is not None
+        return {"name": name, **_tensor_row(looking.type_name(value), looking.facts(value), has_gradient)}
     if looking.is_a(value, FunctionType, MethodType, type):
         return None
-    if next(parts(value), None) is None and not looking.is_module(value):
+    if looking.is_module(value):
+        category = "module"
+    elif next(parts(value), None) is None:
         return None
-    return _holder_row(name, value)
-
-
-def _holder_row(name: str, value: object) -> Row | None:
+    else:
+        category = "optimizer" if is_optimizer(value) else "loader" if is_loader(value) else "other"
     result = walk({name: value}, LIMITS)
-    category = next((category for category, test in _CATEGORIES if test(value)), "other")
     if category == "other" and not result.found:
         return None
-    entries = [entry_of(found) for found in result.found]
+    held = tuple(found.value if found.role == "delivery" else looking.facts(found.value) for found in result.found)
+    row = {"name": name, **_holder_row(looking.type_name(value), category, held)}
+    if result.left_out:
+        row["note"] = result.left_out[0]
+    return row | _oddities(tree_of(name, value, LIMITS)) if len(row["devices"]) > 1 else row
+
+
+# Wording a row costs as much as looking does, and most variables are as they were a cell ago.
+@functools.lru_cache(maxsize=1024)
+def _tensor_row(kind: str, facts: Facts, has_gradient: bool) -> Row:
+    dtype, shape, size = _entry(facts).description
+    about = {"devices": [str(facts.device)], "details": [shape, dtype], "size": size, "expandable": has_gradient}
+    return {"category": "tensor", "type": kind, **about}
+
+
+@functools.lru_cache(maxsize=128)
+def _holder_row(kind: str, category: str, held: "tuple[Facts | torch.device, ...]") -> Row:
+    entries = [_entry(each) for each in held]
     counted = [entry for entry in entries if not entry.is_cpu_scalar] or entries
-    devices = in_order({entry.device for entry in counted})
-    row: Row = {
-        "name": name,
+    return {
         "category": category,
-        "type": looking.type_name(value),
-        "devices": [str(device) for device in devices],
-        "details": [looking.type_name(value), *_dtypes(counted)],
+        "type": kind,
+        "devices": [str(device) for device in in_order({entry.device for entry in counted})],
+        "details": [kind, *_dtypes(counted)],
         "size": size_text(total) if (total := sum(entry.nbytes for entry in entries)) else "",
         "expandable": any(entry.dtype is not None for entry in entries),
     }
-    if result.left_out:
-        row["note"] = result.left_out[0]
-    if len(devices) > 1:
-        tree = tree_of(name, value, LIMITS)
-        odd = list(_odd_parts(tree.root))
-        shown = [{"path": node.path, "devices": [str(device) for device in node.devices]} for node in odd[:SHOWN_ODD]]
-        row |= {"main": str(tree.main_device), "odd": shown, "moreOdd": len(odd) - len(shown)}
-    return row
+
+
+def _entry(held: "Facts | torch.device") -> Entry:
+    """A bare device is the one that a loader delivers to."""
+    if isinstance(held, Facts):
+        return Entry("", held.device, held.dtype, held.shape, held.nbytes)
+    return Entry("", held, None, None, 0)
+
+
+def _oddities(tree: Tree) -> Row:
+    odd = list(_odd_parts(tree.root))
+    shown = [{"path": node.path, "devices": [str(device) for device in node.devices]} for node in odd[:SHOWN_ODD]]
+    return {"main": str(tree.main_device), "odd": shown, "moreOdd": len(odd) - len(shown)}
 
 
 def _dtypes(entries: list[Entry]) -> list[str]:
@@ -82,9 +96,15 @@ def _dtypes(entries: list[Entry]) -> list[str]:
 def _odd_parts(node: Node) -> Iterator[Node]:
     for child in node.children:
         if child.odd:
-            yield child
+            yield _narrowest(child)
         elif child.holds_odd:
             yield from _odd_parts(child)
+
+
+def _narrowest(node: Node) -> Node:
+    """`net.head.fc` rather than `net.head`, if that is all of `head` that holds anything."""
+    holders = [child for child in node.children if child.devices]
+    return _narrowest(holders[0]) if len(holders) == 1 and holders[0].is_module else node
 
 
 def children_of(tree: Tree, steps: Sequence[str], limit: int) -> tuple[list[Row], int]:

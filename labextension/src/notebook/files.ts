@@ -11,6 +11,8 @@ const MOST_FOLDERS = 12;
 const HANDOVER = 'gpukit:line-to-show';
 const HANDOVER_MS = 60_000;
 
+type Editor = NonNullable<IEditorTracker['currentWidget']>;
+
 interface IHandover extends Pick<IPlace, 'line' | 'source'> {
   path: string;
   time: number;
@@ -26,23 +28,31 @@ export async function openFile(
   if (path === undefined) {
     return `Jupyter cannot reach ${place.file}. Open ${labelOf(place)} in your own editor.`;
   }
-  const handover: IHandover = { path, line: place.line, source: place.source, time: Date.now() };
-  localStorage.setItem(HANDOVER, JSON.stringify(handover));
-  await app.commands.execute('docmanager:open', { path, factory: 'Editor' });
+  const widget = (await app.commands.execute('docmanager:open', { path, factory: 'Editor' })) as Editor | undefined;
+  if (widget?.isAttached) {
+    await showLine(widget, place);
+  } else {
+    const handover: IHandover = { path, line: place.line, source: place.source, time: Date.now() };
+    localStorage.setItem(HANDOVER, JSON.stringify(handover));
+  }
 }
 
-/** Move the cursor of the editor that `openFile` asked for, on whichever page it appears. */
+/** On the page that Notebook 7 opens for a file, go to the line that `openFile` asked for. */
 export function followOpenedFiles(editors: IEditorTracker): void {
-  const follow = async () => {
-    const widget = editors.currentWidget;
-    await widget?.revealed;
+  const follow = (widget: Editor) => {
     const handover = JSON.parse(localStorage.getItem(HANDOVER) ?? 'null') as IHandover | null;
-    if (widget?.isAttached && handover?.path === widget.context.path && Date.now() - handover.time < HANDOVER_MS) {
+    if (handover?.path === widget.context.path && Date.now() - handover.time < HANDOVER_MS) {
       localStorage.removeItem(HANDOVER);
-      putCursor(widget.content.editor, handover);
+      void showLine(widget, handover);
     }
   };
-  editors.currentChanged.connect(() => void follow());
+  editors.forEach(follow);
+  editors.widgetAdded.connect((_, widget) => follow(widget));
+}
+
+async function showLine(widget: Editor, place: Pick<IPlace, 'line' | 'source'>): Promise<void> {
+  await Promise.all([widget.revealed, widget.content.ready]);
+  putCursor(widget.content.editor, place);
 }
 
 /** The server may see the file under another root than the kernel does, so the path's endings are tried too. */

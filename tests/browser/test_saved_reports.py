@@ -1,0 +1,155 @@
+"""Reports in a notebook that is opened again, including ones that gpukit never wrote."""
+
+import nbformat
+from playwright.sync_api import expect
+
+from gpukit.report import MIME_TYPE, Edit, Place, Site
+from tests.browser.samples import button, code, edit, report, saved, trust
+
+OLD = "net = Net()"
+NEW = "net = Net().to(device)"
+MARKUP = "<img src=x onerror='window.hacked=1'>$x$"
+
+
+def failing(*outputs):
+    return code("'🙂', net(images)", "failing", outputs)
+
+
+def test_an_untrusted_fix_is_off_until_the_notebook_is_trusted(lab):
+    path = lab.notebook(code(OLD, "model"), failing(saved(report(edit("model", 1, OLD, NEW)), model=OLD)))
+    view = lab.cell(1).locator(".gpukit-Report")
+    expect(view.locator("mark")).to_have_text("net")
+    expect(view).to_contain_text("This output is not trusted")
+    expect(button(view, "Apply fix")).to_be_disabled()
+    button(view, "Apply fix").click(force=True)
+    assert lab.sources()[0] == OLD
+    trust(lab, path)
+    lab.js("await panel.context.revert()")
+    expect(button(view, "Apply fix")).to_be_enabled()
+    button(view, "Apply fix").dblclick()
+    assert lab.sources()[0] == NEW
+    assert lab.counts() == [None, None]
+
+
+def test_a_fix_is_applied_whole_or_not_at_all(lab):
+    first = "\n%time x = '🙂'\nnet = Net()\nnet.to(device)\ndef f():\n\treturn net\n"
+    second = "é = 1\nloss()"
+    fixed = ["\n%time x = '🙃'\nimport torch\nnet = Net()\ndef f(net):\n\treturn net\n", "é = 1\nloss(net)"]
+    edits = [
+        edit("first", 5, "def f():\n\treturn net", "def f(net):\n\treturn net"),
+        edit("second", 2, "loss()", "loss(net)", count=2),
+        edit("first", 2, "%time x = '🙂'", "%time x = '🙃'"),
+        edit("first", 3, OLD, f"import torch\n{OLD}"),
+        edit("first", 4, "net.to(device)", ""),
+    ]
+    outputs = saved(report(*edits), first=first, second=second), saved(report(edit("plain", 1, OLD, f"{OLD}\npass")))
+    cells = code(first, "first"), code(second, "second"), code(OLD, "plain"), failing(*outputs)
+    lab.open(trust(lab, lab.write(*cells)))
+    view, unstamped = (lab.cell(3).locator(".gpukit-Report").nth(index) for index in range(2))
+
+    lab.set_source(1, "é = 2\nloss()")
+    button(view, "Apply fix").click()
+    expect(view.get_by_role("alert")).to_contain_text("Nothing was edited: cell [2] has changed")
+    lab.set_source(1, second + "\n")
+    lab.js("cells[1].model.setMetadata('editable', false)")
+    button(view, "Apply fix").click()
+    expect(view.get_by_role("alert")).to_contain_text("cell [2] is read-only")
+    assert lab.sources()[0] == first
+
+    lab.js("cells[1].model.deleteMetadata('editable')")
+    button(view, "Apply fix").click()
+    assert lab.sources()[:2] == [fixed[0], fixed[1] + "\n"]
+    expect(view.get_by_role("alert")).to_have_count(0)
+    lab.js("cells[0].editor.undo()")
+    assert lab.sources()[0] == first
+    button(view, "Apply fix").click()
+    assert lab.sources()[:2] == [fixed[0], fixed[1] + "\n"]
+    button(view, "Undo").click()
+    assert lab.sources()[:2] == [first, second + "\n"]
+
+    button(unstamped, "Apply fix").click()
+    expect(button(unstamped, "Fix applied")).to_be_disabled()
+    assert lab.sources()[2] == f"{OLD}\npass"
+
+
+def test_a_fix_in_a_file_opens_it_at_the_line(lab):
+    file = lab.folder / "my code" / "layers.py"
+    file.parent.mkdir()
+    text = "\n" * 119 + f"    {OLD}\n"
+    file.write_text(text)
+
+    def fix_in(path):
+        return saved(report(Edit(None, None, str(path), 120, f"    {OLD}", f"    {OLD}", f"    {NEW}")))
+
+    # The second is the same file as a kernel in a container would name it.
+    outputs = fix_in(file), fix_in("/mnt/project/my code/layers.py"), fix_in("/mnt/elsewhere/gone.py")
+    path = trust(lab, lab.write(failing(*outputs)))
+    cursor = "jupyterapp.shell.currentWidget?.content?.editor?.getCursorPosition().line === 119"
+    for index in range(2):
+        lab.open(path)
+        expect(button(lab.cell(0), "Apply fix")).to_have_count(0)
+        button(lab.cell(0), "Open layers.py line 120").nth(index).click()
+        lab.page.wait_for_function(cursor)
+        expect(lab.page.locator(".jp-FileEditor").get_by_text(OLD)).to_be_in_viewport()
+        lab.js("panel.content.editor.setCursorPosition({line: 0, column: 0})")
+    lab.open(path)
+    button(lab.cell(0), "Open gone.py line 120").click()
+    expect(lab.cell(0).get_by_role("alert")).to_contain_text("Jupyter cannot reach /mnt/elsewhere/gone.py")
+    assert file.read_text() == text
+
+    lab.visit(f"notebooks/{lab.relative(path)}")
+    with lab.page.context.expect_page() as opened:
+        button(lab.cell(0), "Open layers.py line 120").first.click()
+    opened.value.wait_for_function(f"window.jupyterapp && {cursor}")
+
+
+def test_damaged_newer_and_hostile_reports_are_harmless(lab):
+    good = report().to_dict()
+    damaged = [
+        [],
+        "text",
+        {"version": 1},
+        good | {"message": {"a": 1}},
+        good | {"culprits": [None]},
+        good | {"notes": ["x"] * 5000},
+        good | {"site": good["site"] | {"span": [9, -1]}},
+        good | {"fix": {"description": "", "edits": [{"line": 0, "old": "", "new": "x"}]}},
+    ]
+    outputs = [nbformat.v4.new_output("display_data", {MIME_TYPE: each}) for each in damaged]
+    newer = nbformat.v4.new_output("display_data", {MIME_TYPE: {"version": 2}, "text/plain": f"From afar {MARKUP}"})
+    hostile = report(
+        edit("model", 1, MARKUP, MARKUP + "\u202e"),
+        name=MARKUP,
+        origin=Place(None, None, f"javascript:{MARKUP}", 1, MARKUP),
+        site=Site("failing", 2, None, 1, MARKUP, (1, 999), MARKUP),
+        notes=(MARKUP,),
+    )
+    badges = [
+        nbformat.v4.new_output("display_data", {"text/plain": "tensor"}, metadata={"gpukit": each})
+        for each in ({"devices": [MARKUP], "details": [MARKUP], "size": ""}, {"devices": 7}, None)
+    ]
+    cells = code("", "a", [saved(hostile), *badges]), code("", "b", [newer]), code("", "c", outputs)
+    lab.open(trust(lab, lab.write(*cells)))
+    expect(lab.cell(0).locator(".gpukit-Report-headline code").first).to_have_text(MARKUP)
+    expect(lab.cell(0).locator("ins")).to_contain_text("\\u202e")
+    expect(lab.cell(0).locator(".gpukit-Caption .gpukit-Badge")).to_have_text([MARKUP])
+    expect(lab.show(1)).to_contain_text(f"From afar {MARKUP}")
+    expect(lab.cell(1)).to_contain_text("This report is from a newer gpukit")
+    expect(lab.show(2).get_by_text("This gpukit report is damaged")).to_have_count(len(damaged))
+    expect(lab.page.locator(".jp-OutputArea :is(img, a)")).to_have_count(0)
+    assert lab.page.evaluate("window.hacked") is None
+
+
+def test_without_the_extension_a_report_is_plain_html(lab):
+    config = lab.server.root.parent / "config" / "labconfig" / "page_config.json"
+    config.parent.mkdir(parents=True, exist_ok=True)
+    config.write_text('{"disabledExtensions": {"jupyterlab-gpukit": true}}')
+    try:
+        lab.start()
+    finally:
+        config.unlink()
+    lab.notebook(code(OLD, "model"), failing(saved(report(edit("model", 1, OLD, NEW)))))
+    output = lab.cell(1).locator(".jp-RenderedHTML")
+    expect(output).to_contain_text("net is on cpu")
+    expect(output).to_contain_text(NEW)
+    expect(lab.page.locator(".gpukit-Report")).to_have_count(0)

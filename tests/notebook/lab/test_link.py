@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import comm
+import pytest
+import torch
+
+import gpukit
+from gpukit.notebook import session
+from gpukit.notebook.lab import hardware, inventory, link
+
+
+def test_the_extension_and_the_package_agree():
+    extension = Path(__file__).parents[3] / "labextension"
+    assert json.loads((extension / "package.json").read_text())["version"] == gpukit.__version__
+    assert f"PROTOCOL = {link.PROTOCOL};" in (extension / "src/kernel/protocol.ts").read_text()
+
+
+def test_connecting_and_watching_do_not_import_torch():
+    script = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+from tests.notebook.lab.conftest import Page
+page = Page(InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))).connect(watching=True)
+page.run("x = [1, 2]")
+print(len(page.all("inventory")), page.all("state")[-1]["status"]["device"], "torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.stdout.split() == ["2", "None", "False"], done.stderr
+
+
+def test_it_stays_off_unless_asked_or_loaded(shell):
+    assert link.connect(link.PROTOCOL + 1, True) == "mismatch"
+    assert link.connect(link.PROTOCOL, False) == "off"
+    assert session.current(shell) is None
+    shell.run_cell("%load_ext gpukit")
+    assert link.connect(link.PROTOCOL, False) == "ready"
+
+
+def test_a_closed_panel_costs_no_look_and_no_message(page, monkeypatch):
+    looks = []
+    monkeypatch.setattr(inventory, "row_of", lambda name, value: looks.append(name))
+    page.ask("watch", on=True)
+    page.ask("watch", on=False)
+    page.heard.clear()
+    page.run("import torch\nx = torch.ones(2)")
+    assert (looks, page.heard) == ([], [])
+    page.ask("watch", on=True)
+    assert "x" in looks
+
+
+def test_a_new_page_replaces_the_comm_and_forgets_pages_that_went(new_page):
+    old = new_page("old").connect(watching=True)
+    new = new_page("new").connect()
+    new.run("x = 1")
+    assert old.closed
+    assert not new.all("inventory")
+    assert len(session.current(new.shell).listeners) == 1
+
+
+def test_unloading_leaves_nothing(page):
+    page.run("%load_ext gpukit")
+    page.run("%unload_ext gpukit")
+    assert page.closed
+    assert page.heard[-1]["type"] == "bye"
+    assert link.TARGET not in comm.get_comm_manager().targets
+    assert page.shell.display_formatter.format(torch.ones(1))[1] == {}
+
+
+def test_a_bad_request_is_survived(page, caplog):
+    page.ask("no such thing")
+    page.ask("watch")
+    assert "could not answer its panel" in caplog.text
+    page.ask("children", path=["gone"], limit=5)
+    assert page.heard[-1]["rows"] == []
+
+
+def test_badges_travel_in_metadata_until_load_ext(page):
+    data, metadata = page.shell.display_formatter.format(torch.ones(2, 3, device="meta"))
+    assert list(data) == ["text/plain"]
+    assert metadata == {"gpukit": {"devices": ["meta"], "details": ["[2, 3]", "float32"], "size": "24 B"}}
+    page.run("%load_ext gpukit")
+    data, metadata = page.shell.display_formatter.format(torch.ones(2))
+    assert (sorted(data), metadata) == (["text/html", "text/plain"], {})
+
+
+def test_a_class_keeps_its_own_display(page):
+    class Drawn(torch.nn.Linear):
+        def _repr_mimebundle_(self, include=None, exclude=None):
+            return {"text/markdown": "mine"}
+
+    assert page.shell.display_formatter.format(Drawn(1, 1))[0]["text/markdown"] == "mine"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is simulated on real CUDA")
+def test_the_switch(page):
+    page.ask("watch", on=True)
+    try:
+        page.ask("simulate", on=True)
+        assert page.all("state")[-1]["status"] == {"device": "cuda", "gpus": 1, "simulated": True}
+        page.run("import torch\nx = torch.zeros(2**18, device='cuda')")
+        assert page.all("inventory")[-1]["memory"][0]["text"] == "1.0 MiB of 16.0 GiB"
+    finally:
+        page.ask("simulate", on=False)
+    assert not gpukit.is_simulated()
+    assert page.all("state")[-1]["status"]["simulated"] is False
+
+
+def test_a_real_gpu_is_shown_without_initialising_cuda(monkeypatch):
+    monkeypatch.setattr(hardware, "_detect", lambda *_: ("cuda", 2))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialised"))
+    assert [(card["device"], card["text"]) for card in hardware.memory()] == [
+        ("cuda:0", "not in use yet"),
+        ("cuda:1", "not in use yet"),
+    ]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert "real GPU" in hardware.switch_simulator(True)
