@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
+from difflib import SequenceMatcher
 from textwrap import dedent
 from typing import Any, Literal, TypeVar
 
@@ -58,11 +59,15 @@ class Edit(Place):
     old: str
     new: str
 
-    def diff(self) -> list[tuple[Literal["-", "+"], str]]:
-        """The lines removed and added, without the indentation that they all share."""
-        old, new = self.old.split("\n"), self.new.split("\n") if self.new else []
-        lines = dedent("\n".join(old + new)).split("\n")
-        return [("-" if index < len(old) else "+", line) for index, line in enumerate(lines)]
+    def diff(self) -> list[tuple[Literal["-", "+", " "], str]]:
+        """The lines removed, added and kept, without the indentation that they all share."""
+        lines = dedent(f"{self.old}\n{self.new}" if self.new else self.old).split("\n")
+        old, new = lines[: self.old.count("\n") + 1], lines[self.old.count("\n") + 1 :]
+        rows: list[tuple[Literal["-", "+", " "], str]] = []
+        for change, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
+            rows += [(" " if change == "equal" else "-", line) for line in old[old_start:old_end]]
+            rows += [("+", line) for line in new[new_start:new_end] if change != "equal"]
+        return rows
 
 
 @dataclass(frozen=True)

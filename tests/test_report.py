@@ -87,3 +87,8 @@ def test_control_characters_cannot_drive_a_terminal():
     text = str(replace(REPORT, message="\x1b[2J\r::error::\u202e", notes=("one\n::warning::two",)))
     assert text.startswith(r"\x1b[2J\r::error::\u202e")
     assert r"one\n::warning::two" in text
+
+
+def test_a_diff_marks_only_what_changes():
+    edit = Edit(None, 1, None, 1, "  b", "  b\n  c", "  a\n  b")
+    assert edit.diff() == [("+", "a"), (" ", "b"), ("-", "c")]

@@ -4,6 +4,7 @@ from gpukit.notebook.html import elements as el
 from gpukit.report import SHOWN_EDITS, Counterpart, Culprit, Edit, Report
 
 _SHOWN_CULPRITS = 4
+_SIGNS = {"-": el.RED, "+": el.GREEN, " ": el.GREY}
 
 
 def report_html(report: Report) -> str:
@@ -39,7 +40,7 @@ def _site(report: Report, colour: str) -> str:
 
 def _edit(edit: Edit) -> str:
     lines = (
-        el.block(el.text(f"{sign} {line}"), f"padding:0 8px;{el.tint(el.RED if sign == '-' else el.GREEN, 0.14)}")
+        el.block(el.text(f"{sign} {line}"), f"padding:0 8px;{el.tint(_SIGNS[sign], 0.14)}")
         for sign, line in edit.diff()
     )
     return el.element("div", el.quiet(edit.label) + "".join(lines), "margin-top:4px")
