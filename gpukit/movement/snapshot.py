@@ -136,26 +136,31 @@ class Snapshot:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
             raise Unsaveable("belongs to a lazy layer and has no values yet. Run the model once first.")
-        if tensor.is_meta:
-            raise Unsaveable("is on the meta device, where tensors have no values.")
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unsaveable(f"is a {type_name(tensor)}, which wraps other tensors. Convert it to a plain tensor.")
-        plain = tensor.detach()
-        if type(plain) is not torch.Tensor:
-            plain = plain.as_subclass(torch.Tensor)
+        # This also makes a subclass plain. Only the device and the copy itself are left for modes to see.
+        with torch._C.DisableTorchFunction():
+            if tensor.is_meta:
+                raise Unsaveable("is on the meta device, where tensors have no values.")
+            plain, requires_grad = tensor.detach(), tensor.requires_grad
         if not plain.is_cpu:
             plain = self._on_host(plain)
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(plain, tensor.requires_grad)
-        return plain.requires_grad_() if tensor.requires_grad else plain
+            return nn.Parameter(plain, requires_grad)
+        return plain.requires_grad_() if requires_grad else plain
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
-        if special or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+        """Each storage is copied once and viewed again, which keeps tied weights tied."""
+        with torch._C.DisableTorchFunction():
+            special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
+            viewable = not (special or tensor.is_conj() or tensor.is_neg() or not tensor.numel())
+            if viewable:
+                storage = tensor.untyped_storage()
+                key = storage._cdata, tensor.dtype
+                whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+        if not viewable:
             return tensor.cpu()
-        # Each storage is copied once and viewed again, which keeps tied weights tied.
-        storage = tensor.untyped_storage()
-        key = storage._cdata, tensor.dtype
         if key not in self._storages:
-            self._storages[key] = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0).cpu()
-        return self._storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            self._storages[key] = whole.cpu()
+        with torch._C.DisableTorchFunction():
+            return self._storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

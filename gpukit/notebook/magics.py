@@ -32,6 +32,7 @@ def _transfers(shell: Any, line: str, cell: str) -> object:
 
     from gpukit.movement import transfers
 
+    __tracebackhide__ = True
     options = line.partition("#")[0].split()
     if options not in ([], ["--forbid"]):
         raise UsageError(f"%%transfers takes only --forbid, not {line.strip()!r}")

@@ -126,6 +126,14 @@ def test_unusual_tensors(gpu, path):
         assert torch.equal(saved.to_dense(), live.cpu().to_dense())
 
 
+def test_a_tensor_subclass_is_saved_as_a_plain_tensor(gpu, path):
+    class Image(torch.Tensor):
+        pass
+
+    gpukit.save([torch.ones(2, device=device).as_subclass(Image) for device in ("cpu", gpu)], path)
+    assert [(type(saved), saved.tolist()) for saved in stock_load(path)] == [(torch.Tensor, [1, 1])] * 2
+
+
 def endless():
     nest = []
     nest.append(nest)

@@ -49,7 +49,7 @@ def test_pytorchs_own_plain_attributes_cause_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         normalised = nn.utils.weight_norm(nn.Linear(2, 2))
-    model = nn.ModuleList([nn.LSTM(2, 2), prune.identity(nn.Linear(2, 2), "weight"), normalised])
+    model = nn.ModuleList([nn.LSTM(2, 2), prune.identity(nn.Linear(2, 2), "weight"), normalised, nn.LazyLinear(2)])
     model.shortcuts = [model[0], model[0].forward]
     gpukit.to(model, "cuda")
     assert devices(model) == {"cuda:0"}
