@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 lineage = type.__dict__["__mro__"].__get__
 class_attributes = type.__dict__["__dict__"].__get__
-_class_name = type.__dict__["__name__"].__get__
+class_name = type.__dict__["__name__"].__get__
 _class_module = type.__dict__["__module__"].__get__
 
 _SPARSE_PARTS = {
@@ -60,7 +60,7 @@ def is_module(obj: object) -> bool:
 
 
 def type_name(obj: object) -> str:
-    return str(_class_name(type(obj)))
+    return str(class_name(type(obj)))
 
 
 def home(kind: type) -> str:

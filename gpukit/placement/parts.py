@@ -95,11 +95,13 @@ def _readers(with_torch: bool) -> tuple[tuple[type, Callable[[Any], Iterator[Par
 def _is_opaque(kind: type) -> bool:
     name = looking.home(kind)
     package = name.partition(".")[0]
+    if package == "torch" and looking.class_name(kind) in {"ScriptMethod", "ScriptFunction"}:
+        return True  # they remember the Python original, which they never run
     if package in _PLUMBING or name.startswith(("torch._dynamo", "torch.fx", "torch.distributed")):
         return not looking.is_users_class(kind)
     if package in sys.stdlib_module_names and package not in _STANDARD_HOLDERS and package != "__main__":
         # Classes made by `type(...)` or `exec` may claim "abc" or "builtins" as their home.
-        defined_there = instance_dict(sys.modules.get(name)).get(type.__dict__["__name__"].__get__(kind)) is kind
+        defined_there = instance_dict(sys.modules.get(name)).get(looking.class_name(kind)) is kind
         return defined_there and not looking.is_users_class(kind) and package != "functools"
     return False
 

@@ -168,6 +168,13 @@ def test_unusual_tensors(make, shape, nbytes):
     assert (entry.shape, entry.nbytes) == (shape, nbytes)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_module_is_not_confused_with_its_original():
+    scripted = torch.jit.script(original := nn.BatchNorm1d(2))
+    original.running_mean = torch.ones(2, device="meta")
+    assert where(scripted).devices == {CPU}
+
+
 def test_cpu_scalars_do_not_make_a_mix():
     placement = where(torch.ones(2, device="meta"), torch.tensor(1.0))
     assert (placement.devices, placement.mixed) == ({CPU, META}, False)
