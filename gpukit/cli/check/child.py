@@ -2,25 +2,22 @@
 
 import atexit
 import contextlib
-import linecache
 import logging
 import os
 import pickle
 import re
 import sys
 import threading
-import types
 import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gpukit
-from gpukit import diagnosis
+from gpukit.cli.check import plain
 from gpukit.cli.check.documents import Document
-from gpukit.cli.check.events import Events, is_success
+from gpukit.cli.check.events import LOOKING, Events
 from gpukit.cli.check.process import EVENTS_FILE, JOB_FILE
-from gpukit.notebook.guard import guarded
 
 _CHOOSES_BACKEND = re.compile(r"\.(use|switch_backend)\(")
 
@@ -29,7 +26,7 @@ def main() -> None:
     scratch = Path(sys.argv[2])
     document, settings = pickle.loads((scratch / JOB_FILE).read_bytes())
     events = Events(str(scratch / EVENTS_FILE))
-    logging.getLogger("gpukit").addHandler(_Notes(events))
+    logging.getLogger("gpukit").addFilter(partial(_pass_on, events))
     warnings.showwarning = partial(_show_warning, events, warnings.showwarning)
     if settings.gpus:
         try:
@@ -44,7 +41,7 @@ def main() -> None:
 
         run = partial(cells.run, cells.headless_shell(scratch), document, path, events)
     else:
-        run = partial(_run_script, document.script, path, events)
+        run = partial(plain.run, document.script, path, events)
     _keep_plots_off_screen(document)
     _move_in(path)
     threading.excepthook = partial(_thread_failed, events)
@@ -77,24 +74,6 @@ def _keep_plots_off_screen(document: Document) -> None:
             vars(matplotlib)["use"] = vars(pyplot)["switch_backend"] = lambda *args, **kwargs: None
 
 
-def _run_script(text: str, path: str, events: Events) -> bool:
-    """Run a script as `__main__`, and inspect what it leaves. Return whether it succeeded."""
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = path
-    # The text as it was decoded here: Python alone cannot read UTF-16. Without a time stamp the entry never expires.
-    linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
-    try:
-        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
-    except BaseException as error:
-        if not is_success(error):
-            events.failure(error)
-            return False
-    if "torch" in sys.modules:
-        with guarded("look for silent mistakes"):
-            events.reports(diagnosis.silent_mistakes(vars(module), everything=True))
-    return True
-
-
 def _thread_failed(events: Events, raised: Any) -> None:
     if raised.exc_value is not None and not isinstance(raised.exc_value, SystemExit):
         events.failure(raised.exc_value)
@@ -108,12 +87,9 @@ def _show_warning(events: Events, show: Any, message: object, *args: Any, **kwar
         show(message, *args, **kwargs)
 
 
-class _Notes(logging.Handler):
-    """The file's output is not shown, so gpukit's own complaints travel with the result."""
-
-    def __init__(self, events: Events) -> None:
-        super().__init__(logging.WARNING)
-        self._events = events
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._events.send("note", text=record.getMessage())
+def _pass_on(events: Events, entry: logging.LogRecord) -> bool:
+    """gpukit's own failures travel with the result. This is a filter, since the extension keeps them from handlers."""
+    if entry.levelno >= logging.WARNING:
+        text = entry.getMessage()
+        events.send("note", text=text, incomplete=LOOKING in text or "explain this cell" in text)
+    return False

@@ -4,7 +4,7 @@ ready     the simulated GPU is on, and the file's time starts
 cell      `number` starts to run
 report    a device mistake, as `report`
 error     any other failure, as `text`, with the `place` of the user's line if one is known
-note      `text` that limits what the result means
+note      `text` that limits what the result means; if `incomplete`, a mistake may have been missed
 done      nothing more will be checked
 """
 
@@ -23,6 +23,7 @@ from gpukit.report import Place, Report
 from gpukit.source import record
 from gpukit.source.frames import running_node, unit_of
 
+LOOKING = "look for silent mistakes"
 MAX_ERROR_CHARACTERS = 2000
 MAX_ERROR_LINES = 12
 

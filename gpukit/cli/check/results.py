@@ -74,6 +74,8 @@ def collect(document: Document, run: Run) -> Result:
     elif not sent("done"):
         cause = f"the process died ({_death(run.returncode)}){_last_words(run.stderr)}"
         result = replace(result, status="crashed", cause=cause, stopped=running)
+    elif any(event.get("incomplete") for event in sent("note")):
+        result = replace(result, status="error", cause="gpukit itself failed, and may have missed a mistake")
     return replace(result, status="mistake") if reports else result
 
 

@@ -90,6 +90,16 @@ FAILURES = [
     ("syntax.ipynb", notebook("x = 1", "print 'a'"), "cell [2]: SyntaxError: Missing parentheses"),
     ("magic.ipynb", notebook("%tensorflow_version 1.x"), "UsageError: Line magic function `%tensorflow_version`"),
     ("exit.ipynb", notebook("import sys\nsys.exit()", "x = 1"), "cell [1]: it exited, so the cells after"),
+    (
+        "own.py",
+        "from gpukit import diagnosis\ndiagnosis.silent_mistakes = None",
+        "gpukit itself failed, and may have missed a mistake",
+    ),
+    (
+        "own.ipynb",
+        notebook("import sys, gpukit.diagnosis\nsys.modules['torch'] = gpukit.diagnosis.silent_mistakes = None"),
+        "gpukit itself failed, and may have missed a mistake",
+    ),
     ("long.py", "raise ValueError('a\\n' * 10**5)", "ValueError: a" + "\na" * 11 + " ..."),
     ("syntax.py", "x = 1\nprint 'a'", "syntax.py line 2: SyntaxError"),
     ("input.py", "input('name?')", "input.py line 1: EOFError: it asks for input"),
@@ -128,8 +138,9 @@ def test_a_silent_early_exit_is_not_clean(tmp_path):
 
 @posix
 def test_a_timeout_ends_the_shell_commands_too(tmp_path):
-    text = notebook("x = 1", "!sh -c 'echo $$$$ > pid; exec sleep 600'")
-    assert outcome(tmp_path, "a.ipynb", text, "--timeout", 3) == ("timeout", "cell [2]: still running after 3 s")
+    text = notebook("x = 1", "!sh wait.sh")
+    write(tmp_path, {"wait.sh": "echo $$ > pid; exec sleep 600"})
+    assert outcome(tmp_path, "a.ipynb", text, "--timeout", 4) == ("timeout", "cell [2]: still running after 4 s")
     assert eventually(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 

@@ -1,0 +1,58 @@
+"""Run a script without cells as `python FILE` does, and inspect what it leaves behind."""
+
+import ast
+import linecache
+import sys
+from types import FrameType, ModuleType
+
+from gpukit import diagnosis
+from gpukit.cli.check.events import LOOKING, Events, is_success
+from gpukit.notebook.guard import guarded
+
+
+def run(text: str, path: str, events: Events) -> bool:
+    """Return whether the script succeeded."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = path
+    # The text as it was decoded here: Python alone cannot read UTF-16. Without a time stamp the entry never expires.
+    linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
+    mains: list[FrameType] = []
+    try:
+        code = compile(text, path, "exec", dont_inherit=True)
+        if name := _main_function(text):
+            _keep_frame(name, path, mains)
+        exec(code, vars(module))
+    except BaseException as error:
+        if not is_success(error):
+            events.failure(error)
+            return False
+    for frame in None, *mains:
+        with guarded(LOOKING):
+            events.reports(diagnosis.silent_mistakes(vars(module), everything=True, frame=frame))
+    return True
+
+
+def _main_function(text: str) -> str | None:
+    """The script's own function that its last statement calls last: most scripts keep their variables there."""
+    body = ast.parse(text).body
+    defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+    if not defined or isinstance(body[-1], ast.FunctionDef | ast.ClassDef):
+        return None
+    calls = [
+        (node.end_lineno, node.end_col_offset, node.func.id)
+        for node in ast.walk(body[-1])
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in defined
+    ]
+    return max(calls)[-1] if calls else None
+
+
+def _keep_frame(name: str, path: str, kept: list[FrameType]) -> None:
+    """A frame that is held keeps its variables after it returns. The hook goes as soon as the function starts."""
+
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code.co_name == name and frame.f_code.co_filename == path:
+            kept.append(frame)
+            sys.settrace(None)
+
+    if sys.gettrace() is None:  # a debugger or a coverage tool was there first
+        sys.settrace(on_call)
