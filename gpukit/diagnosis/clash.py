@@ -116,7 +116,7 @@ def on(site: Expr, device: str, other_device: str) -> Expr | None:
             return 7
         # Under an index, CPU tensors are welcome; so are a packed sequence's and CTC's lengths.
         is_index = isinstance(site.node, ast.Subscript) and operand.node is not site.node.value
-        if device == CPU and (is_index or "ctc" in site.text.lower() and re.search("len|count", operand.text)):
+        if device == CPU and (is_index or ("ctc" in site.text.lower() and re.search("len|count", operand.text))):
             return 4
         return 1 if id(held) in handed else 2 if len(found) == 1 else 3
 

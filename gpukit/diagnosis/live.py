@@ -106,6 +106,12 @@ def registered(module: Any) -> dict[str, Any]:
     return {name: part for registry in registries if isinstance(registry, dict) for name, part in registry.items()}
 
 
+def optimized(optimizer: Any) -> list[Any]:
+    """The tensors that an optimizer updates."""
+    groups = instance_dict(optimizer).get("param_groups")
+    return [each for group in groups or () for each in dict.get(group, "params", ()) if is_tensor(each)]
+
+
 def attribute(owner: Any, name: str) -> Any:
     """`owner.name`, where reading it runs no code of the user's."""
     if type(owner) in (Mark, Guess):

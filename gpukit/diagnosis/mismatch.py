@@ -188,7 +188,7 @@ def _is_strict(site: Expr) -> bool:
     if "ctc" in site.text.lower() or "CTC" in type(function).__name__:
         return False
     if live.is_model(function):
-        return values.entered(site) is None or len(site.node.args) == 1 and not site.node.keywords and _is_whole(site)
+        return values.entered(site) is None or (len(site.node.args) == 1 and not site.node.keywords and _is_whole(site))
     name = called_name(site.node)
     return name in ("cat", "stack", "eq", "where", "matmul") or live.package(function) == "torch.nn.functional"
 

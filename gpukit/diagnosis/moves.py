@@ -4,6 +4,7 @@ The best place is the furthest back that disturbs no code which already ran, or 
 """
 
 import ast
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from gpukit.diagnosis.scopes import SEARCHED_CELLS, Expr
 from gpukit.diagnosis.spelling import Target, imported, target
 from gpukit.diagnosis.trail import Step, Trail, follow
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import class_attribute
+from gpukit.placement.looking import class_attribute, is_a
 from gpukit.source import patches
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name, keyword
@@ -95,6 +96,8 @@ def _crossing(step: Step, request: Request) -> list[Patch] | None:
     """What else must change for the move to go further back than this step; None if it cannot."""
     if step.binding and not step.holder and disturbed(step, request.covered):
         return None
+    if is_only_sampled((step,)):
+        return None
     found: list[Patch] = []
     for other in step.others:
         move = None
@@ -109,6 +112,17 @@ def _crossing(step: Step, request: Request) -> list[Patch] | None:
         if any(live.package(side).startswith("numpy") and live.attribute(side, "shape") != () for side in sides):
             return None
     return found
+
+
+def is_only_sampled(trail: Trail) -> bool:
+    """Whether a value is drawn from a distribution that has no other use, so that moving the sample is enough."""
+    draws = (step.expr for step in trail if called_name(step.expr.node) in ("sample", "sample_n"))
+    sources = [(draw, source) for draw in draws if (source := values.receiver(draw))]
+    return any(
+        is_a(value(source), torch.distributions.Distribution)
+        and not any(draw.program.mentioning(rf"{re.escape(source.text)}(\.log_prob|\s*[,)])", draw.scope))
+        for draw, source in sources
+    )
 
 
 def disturbed(step: Step, covered: frozenset[ast.stmt]) -> bool:
@@ -146,9 +160,9 @@ def _options(trail: Trail, index: int, request: Request, *, crossed: bool) -> li
             found.append((Move(index, changes, how, is_birth=True), to))
     binding = step.binding
     if binding and not step.holder and not is_leaf and isinstance(expr.node, ast.Name):
-        if crossed and (rebound := _rebind(step, binding, request)):
-            found.append(rebound)
-        elif not crossed and (rebound := _rebind_late(step, binding, request)):
+        if (crossed and (rebound := _rebind(step, binding, request))) or (
+            not crossed and (rebound := _rebind_late(step, binding, request))
+        ):
             found.append(rebound)
     entry = before.binding if before and before.binding else None
     is_listed = before is not None and isinstance(before.expr.node, _LITERALS) and is_model(step.value)

@@ -10,6 +10,8 @@ from functools import cached_property
 from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
+import torch
+
 from gpukit.diagnosis import live
 from gpukit.diagnosis.live import Guess, Many
 from gpukit.placement.looking import is_module, is_tensor
@@ -272,7 +274,8 @@ class Program:
     def tensors(self, obj: Any) -> list[Found]:
         """The tensors that an object holds; for a module, those that `.to()` moves."""
         if id(obj) not in self._found:
-            found = walk({"": obj}, None if is_module(obj) else _SMALL).found
+            with torch._C.DisableTorchFunction():  # finding tensors needs no mode, and is faster without
+                found = walk({"": obj}, None if is_module(obj) else _SMALL).found
             roles = ("parameter", "buffer") if is_module(obj) else ("item", "attribute", "parameter", "buffer", "state")
             found = [each for each in found if each.role in roles and not each.unregistered]
             self._found[id(obj)] = obj, found, {live.device(each.value) for each in found}

@@ -10,7 +10,7 @@ from typing import Any
 from gpukit.diagnosis import live, ordering, usage, values
 from gpukit.diagnosis.bindings import bindings
 from gpukit.diagnosis.causes import leaves
-from gpukit.diagnosis.causes.stale import is_twin, trainers
+from gpukit.diagnosis.causes.stale import trainers
 from gpukit.diagnosis.findings import Finding, Kind, label, to_report
 from gpukit.diagnosis.scopes import Expr, Program, Scope, outermost
 from gpukit.placement import looking
@@ -18,7 +18,6 @@ from gpukit.placement.looking import instance_dict, is_module, is_tensor
 from gpukit.placement.parts import is_optimizer
 from gpukit.report import Counterpart, Report
 from gpukit.source import frames, patches, record
-from gpukit.source.units import Unit
 
 _WORD = re.compile(r"[^\W\d]\w*")
 
@@ -97,7 +96,7 @@ def _is_suspect(held: Any) -> bool:
     if is_tensor(held):
         return leaves.leaf_behind(held) is not None
     if is_optimizer(held):
-        return all(looking.gradient_of(each) is None for each in _parameters(held))
+        return all(looking.gradient_of(each) is None for each in live.optimized(held))
     return is_module(held) and _holds_copy(held)
 
 
@@ -121,11 +120,6 @@ def _holds_copy(module: Any) -> bool:
     return False
 
 
-def _parameters(optimizer: Any) -> Iterator[Any]:
-    groups = instance_dict(optimizer).get("param_groups")
-    return (each for group in groups or () for each in group.get("params", ()) if is_tensor(each))
-
-
 def _check(name: str, held: Any, end: Expr, words: set[str], everything: bool) -> Iterator[Finding]:
     if is_module(held):
         yield from (replace(each, patches=leaves.with_siblings(each)) for each in leaves.module_copies(held, end))
@@ -144,7 +138,7 @@ def _lost_leaf(name: str, tensor: Any, end: Expr) -> Finding | None:
     if moved is None or (not isinstance(moved.node, ast.Call) and moved.text != name):
         return None
     is_held = any(
-        is_optimizer(each) and any(leaf is one for one in _parameters(each)) for each in list(variables.values())
+        is_optimizer(each) and any(leaf is one for one in live.optimized(each)) for each in list(variables.values())
     )
     is_wanted = any(program.mentioning(rf"\b{re.escape(name)}\.grad\b", end.scope))
     if not (is_held or is_wanted or live.is_parameter(leaf)):
@@ -156,7 +150,7 @@ def _lost_leaf(name: str, tensor: Any, end: Expr) -> Finding | None:
 def _idle(name: str, optimizer: Any, end: Expr, words: set[str], everything: bool) -> Finding | None:
     """An optimizer stepped with no gradients, which all went to a twin of its model."""
     program, variables = end.program, {**end.scope.globals, **end.scope.locals}
-    own = list(_parameters(optimizer))
+    own = live.optimized(optimizer)
     if not own or not (everything or "step" in words):
         return None
     calls = (call for call in program.calls("step", end.scope) if usage.ran(call))

@@ -25,7 +25,7 @@ class Target:
     text: str
     follows: bool = False
     literal: bool = False
-    # The user has a variable for this device, but sets it only later.
+    # The user has a variable for this device, but it is not set yet, or not in sight.
     early: bool = False
     method: str = ""
 
@@ -53,8 +53,9 @@ def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bo
     uses_cuda = device == "cuda:0" and any(at.program.mentioning(r"\.cuda\(\)", scope))
     if (scope.function or (beside and (neighbourly or not uses_cuda))) and (neighbour := next(neighbours, None)):
         return Target(neighbour, follows=True)
+    is_above = any(_names_device(held, device) for each in at.program.stack for held in each.locals.values())
     text = f'"{device.removesuffix(":0")}"'
-    return Target(text, literal=True, early=bool(variables), method=".cuda()" if uses_cuda else "")
+    return Target(text, literal=True, early=bool(variables) or is_above, method=".cuda()" if uses_cuda else "")
 
 
 def _was_called_before(at: Expr) -> bool:
@@ -114,11 +115,21 @@ def _neighbours(at: Expr, device: str, beside: Expr | None) -> Iterator[str]:
         if made and live.is_data(found) and live.device(found) == device and not _is_conditional(made.target, at):
             yield f"{name}.device"
     read = [node.id for node in ast.walk(scope.function) if isinstance(node, ast.Name)] if scope.function else []
-    for name in dict.fromkeys(names + read) if scope.name != "__init__" else ():
+    for name in dict.fromkeys(names + read) if scope.function and scope.name != "__init__" else ():
         found = values.named(name, at)
         if is_module(found) and at.program.devices(found) == {device} and next(bindings(name, at), None):
+            if scope.now is None and _moves_later(found, at):
+                continue
             has_parameters = any(each.role == "parameter" for each in at.program.tensors(found))
             yield f"next({name}.{'parameters' if has_parameters else 'buffers'}()).device"
+
+
+def _moves_later(module: Any, at: Expr) -> bool:
+    program = at.program
+    calls = (call for name in ("to", "cuda") for call in program.calls(name, at.scope))
+    return any(
+        program.moment(call) > program.moment(at) and values.value(values.unchained(call)) is module for call in calls
+    )
 
 
 def _is_conditional(made: Expr, at: Expr) -> bool:

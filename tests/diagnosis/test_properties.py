@@ -28,7 +28,8 @@ def renamed(case, rng):
     names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     for node in nodes:
         names -= {getattr(node, field, None) for field in ("attr", "arg", "name", "asname")}
-    names -= set(re.findall(r"\{(\w+)", "".join(case.cells)))
+    untouchable = [ast.unparse(node) for node in nodes if isinstance(node, ast.JoinedStr | ast.ImportFrom)]
+    names -= set(re.findall(r"\w+", " ".join(untouchable)))
     new = {name: f"{rng.choice(WORDS)}{index}" for index, name in enumerate(sorted(names))}
 
     def apply(text):

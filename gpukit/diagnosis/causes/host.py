@@ -34,7 +34,7 @@ def _strays(site: Expr) -> list[Expr]:
     unknown = [
         each
         for each in given
-        if value(each) is UNKNOWN and each != values.receiver(site) or called_name(site.node) == "numpy"
+        if (value(each) is UNKNOWN and each != values.receiver(site)) or called_name(site.node) == "numpy"
     ]
     return sure or (unknown if len(unknown) == 1 else [])
 
@@ -70,7 +70,7 @@ def to_numpy(program: Program, message: str) -> Finding | None:
         "A NumPy array lives in the CPU's memory"
         + ("." if reader == "NumPy" else f", and {reader} works on such arrays.")
     ]
-    changes, advice = _fetched(site, strays, detach=needs_grad), f"bring it to the CPU first, with `.cpu()`."
+    changes, advice = _fetched(site, strays, detach=needs_grad), "bring it to the CPU first, with `.cpu()`."
     origin = step.binding.target if step.binding else step.expr
     if (kept := _collected(use)) and len(strays) == 1:
         origin = kept[0]

@@ -118,10 +118,8 @@ def _through_loop(clash: Clash, move: Expr, moved: Expr) -> Finding | None:
         f"The loop in {label(loop.target)} moves only its own variable `{moved.text}`; `{step.name}` stays as it was.",
         _COPY,
     ]
-    if (
-        not all(isinstance(each.node, ast.Name | ast.Attribute) for each in members)
-        or over.scope is not step.expr.scope
-        and over.scope.function
+    if not all(isinstance(each.node, ast.Name | ast.Attribute) for each in members) or (
+        over.scope is not step.expr.scope and over.scope.function
     ):
         return replace(not_moved(clash), kind=Kind.MOVE_DISCARDED, notes=notes, origin=move)
     change = patches.replace(move.unit, statement, text)

@@ -148,7 +148,7 @@ def replaced(clash: Clash) -> Finding | None:
         made, is_all = built, True  # a wrapper, made around a layer that had moved
     where = f" in {label(made)}," if made else ""
     notes = [f"`{name}` was added{where} after the rest of the model had moved to {clash.expected}.", _NEW]
-    if made and is_all and (live.is_model(value(made)) or live.is_model(step.value) and value(made) is live.UNKNOWN):
+    if made and is_all and (live.is_model(value(made)) or (live.is_model(step.value) and value(made) is live.UNKNOWN)):
         to = target(made, clash.expected)
         change = patches.append(made.unit, made.node, to.move)
         return Finding(Kind.LAYER_REPLACED, name, made, notes, f"move the new layer too, with `{to.move}`.", change)

@@ -248,7 +248,7 @@ def _distribution(clash: Clash, index: int) -> Finding:
     made = step.binding
     notes = [f"`{step.name}` is a distribution: it keeps its own tensors, and draws its samples where they are.", _ONLY]
     finding = Finding(Kind.UNREGISTERED_TENSOR, step.name, made.target if made else None, notes, "")
-    if made and made.source and made.target.scope.name == "__init__":
+    if made and made.source and made.target.scope.name == "__init__" and not moves.is_only_sampled(clash.trail):
         tensors = [each for each in _tensors_in(made.source) if not _is_own(each)]
         if any(map(live.is_data, map(value, _tensors_in(made.source)))) and (
             changes := _as_property(made, step.holder.name, tensors)
@@ -256,7 +256,7 @@ def _distribution(clash: Clash, index: int) -> Finding:
             return replace(
                 finding, advice="build it when it is needed, from buffers that move with the module.", patches=changes
             )
-    elif made:
+    elif made and made.target.scope.name != "__init__":
         return replace(not_moved(clash), kind=finding.kind, name=step.name, notes=notes)
     drawn = max(
         (n for n, each in enumerate(clash.trail[:index]) if "sample" in called_name(each.expr.node)), default=None

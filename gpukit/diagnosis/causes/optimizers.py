@@ -76,7 +76,7 @@ def left_behind(program: Program) -> Finding | None:
         )
     if move and not changes:
         at = move if values.named(name, move) is optimizer else outermost(move)
-        if values.named(name, at) is optimizer or not name.isidentifier() and at.scope is step.expr.scope:
+        if values.named(name, at) is optimizer or (not name.isidentifier() and at.scope is step.expr.scope):
             advice = "reload the optimizer's state after the move: loading puts it beside the parameters."
             changes = [patches.insert_after(at.unit, at.statement, f"{name}.load_state_dict({name}.state_dict())")]
     return Finding(

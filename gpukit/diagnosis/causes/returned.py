@@ -67,7 +67,7 @@ def is_wanted_on_cpu(clash: Clash) -> str | None:
         call = trail[-1].expr
         if not _says_cpu(call):
             return None
-    elif not _is_whole_statement(call) or call.scope.function is not None and call.scope.now is None:
+    elif not _is_whole_statement(call) or (call.scope.function is not None and call.scope.now is None):
         return None
     else:
         model = unchained(call)

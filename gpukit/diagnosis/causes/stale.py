@@ -37,7 +37,7 @@ def trainers(program: Program, variables: Any, module: Any) -> list[str]:
     """The names of the optimizers that hold any of a module's parameters."""
     own = {id(each.value) for each in program.tensors(module)}
     optimizers = [(name, each) for name, each in list(variables.items()) if is_optimizer(each) and name[:1] != "_"]
-    return [name for name, each in optimizers if any(id(found.value) in own for found in program.tensors(each))]
+    return [name for name, each in optimizers if any(id(one) in own for one in live.optimized(each))]
 
 
 def _failing_code(program: Program) -> list[Expr]:

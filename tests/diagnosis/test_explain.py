@@ -1,0 +1,361 @@
+"""`explain` around the causes: where code lives, how cells are run, other wordings, and what looking must not do."""
+
+import gc
+import runpy
+import subprocess
+import sys
+import textwrap
+import weakref
+
+import pytest
+import torch
+
+import gpukit
+from gpukit.diagnosis import explain, mismatch, silent_mistakes
+from gpukit.notebook import recorder
+from tests.diagnosis.scoring import PRELUDE
+
+MODEL = "net = nn.Linear(2, 2).cuda()"
+SCRIPT = """\
+import torch
+from gpukit_test_helpers import make_ids
+
+def main():
+    device = torch.device("cuda")
+    table = torch.nn.Embedding(5, 2).to(device)
+    ids = make_ids()
+    return table(ids)
+
+main()
+"""
+
+
+@pytest.fixture
+def run(shell, gpu):
+    """Run a cell, and return the report of its error."""
+    shell.showtraceback = lambda *_, **__: None
+    exec(PRELUDE, shell.user_ns)
+    recorder.attach(shell)
+
+    def run(cell, cell_id=None, history=True):
+        error = shell.run_cell(cell, store_history=history, cell_id=cell_id).error_in_exec
+        return error and explain(error)
+
+    yield run
+    recorder.detach(shell)
+
+
+def test_a_script_and_the_file_it_imports(tmp_path, monkeypatch, gpu):
+    helper, script = tmp_path / "gpukit_test_helpers.py", tmp_path / "train.py"
+    helper.write_bytes(b"import torch\r\n\r\ndef make_ids():\r\n    return torch.tensor([1, 2])\r\n")
+    script.write_text(SCRIPT)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError) as caught:
+        runpy.run_path(str(script))
+    del sys.modules["gpukit_test_helpers"]
+    report = explain(caught.value)
+    (culprit,) = report.culprits
+    assert (culprit.name, culprit.origin.file, culprit.origin.line) == ("ids", str(helper), 4)
+    assert (report.site.file, report.site.line, report.site.function) == (str(script), 8, "main")
+    assert [(edit.file, edit.new) for edit in report.fix.edits] == [(str(script), "    ids = make_ids().to(device)")]
+
+
+def test_in_a_test_function_and_without_an_argument(gpu):
+    offsets = torch.arange(3)
+    try:
+        torch.ones(3, device=gpu) + offsets
+    except RuntimeError:
+        report = explain()
+    assert (report.kind, report.culprits[0].name) == ("born-on-cpu", "offsets")
+    assert report.fix.edits[0].new == "    offsets = torch.arange(3, device=gpu)"
+
+
+def test_a_frameworks_error_that_was_raised_from_pytorchs(gpu):
+    with pytest.raises(LookupError) as caught:
+        try:
+            torch.ones(3, device=gpu) + torch.ones(3)
+        except RuntimeError as error:
+            raise LookupError("step failed") from error
+    assert explain(caught.value).culprits[0].name == "torch.ones(3)"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("no"),
+        KeyError(1),
+        RuntimeError(),
+        OSError("not on the same device"),
+        KeyboardInterrupt(),
+        MemoryError(),
+    ],
+)
+def test_other_errors_get_no_report(error):
+    assert explain(error) is None
+
+
+def test_only_exceptions_can_be_explained():
+    with pytest.raises(TypeError, match="takes an exception, not str"):
+        explain("Expected all tensors to be on the same device")
+
+
+def test_an_error_without_source_gets_the_general_report(gpu):
+    with pytest.raises(RuntimeError) as caught:
+        exec("torch.ones(2).cuda() + torch.ones(2)")
+    report = explain(caught.value)
+    assert report.kind == "device-mismatch"
+    assert not report.fix.edits
+
+
+def test_a_fault_in_a_cause_leaves_the_general_report(run, monkeypatch):
+    monkeypatch.setattr(mismatch, "_CAUSES", (lambda clash: 1 / 0,))
+    report = run("torch.ones(2).cuda() + torch.ones(2)")
+    assert (report.kind, report.site.line) == ("device-mismatch", 1)
+
+
+def test_torch_is_not_imported():
+    code = "import sys, gpukit.diagnosis as d, gpukit.notebook.recorder\n"
+    code += "assert d.explain(ValueError()) is None and d.silent_mistakes({}) == [] and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ipython_without_the_extension(run, shell):
+    recorder.detach(shell)
+    run(MODEL)
+    run("\n\nx = torch.rand(2)")
+    origin = run("net(x)").culprits[0].origin
+    assert (origin.cell, origin.line) == (2, 3)
+
+
+def test_attaching_late_recovers_earlier_cells(run, shell):
+    recorder.detach(shell)
+    run(MODEL + "\nx = torch.rand(2)")
+    shell.user_ns["attach"] = lambda: recorder.attach(shell)
+    report = run("attach()\nnet(x)", cell_id="last")
+    assert (report.site.cell_id, report.site.cell, report.culprits[0].origin.cell) == ("last", 2, 1)
+
+
+def test_cells_are_numbered_without_history(run):
+    run(MODEL, history=False)
+    run("x = torch.rand(2)", history=False)
+    report = run("net(x)", history=False)
+    assert (report.site.label, report.culprits[0].origin.label) == ("cell [3] line 1", "cell [2] line 1")
+
+
+@pytest.mark.parametrize(
+    ("cell", "line", "new"),
+    [
+        ("%pwd\nx = torch.rand(2)  # größe\nnet(x)", 2, 'x = torch.rand(2, device="cuda")  # größe'),
+        ("%%capture\n\nx = torch.rand(2)\nnet(x)", 3, 'x = torch.rand(2, device="cuda")'),
+        ("%%time\nx = torch.rand(2)\ny = net(x)", 2, 'x = torch.rand(2, device="cuda")'),
+        ("%time x = torch.rand(2)\n%time y = net(x)", 1, '%time x = torch.rand(2, device="cuda")'),
+        ("  x = torch.rand(2)\n  net(x)", 1, '  x = torch.rand(2, device="cuda")'),
+        ("%pwd \\\n \nx = torch.rand(2)\r\nnet(x)", 3, 'x = torch.rand(2, device="cuda")'),
+        ("名 = '名'; x = torch.rand(2)\n(net\n .forward(x))", 1, "名 = '名'; x = torch.rand(2, device=\"cuda\")"),
+    ],
+)
+def test_lines_count_as_typed(run, shell, cell, line, new):
+    run(MODEL)
+    reports = []
+    shell.events.register(
+        "post_run_cell", lambda result: reports.append(result.error_in_exec and explain(result.error_in_exec))
+    )
+    run(cell, cell_id="typed")
+    (edit,) = reports[0].fix.edits
+    assert (edit.cell_id, edit.line, edit.new) == ("typed", line, new)
+
+
+def test_the_latest_run_of_a_cell_counts(run):
+    run("x = torch.zeros(2)", "a")
+    run("x = torch.rand(2)", "b")
+    run(MODEL, "c")
+    run("# again\nx = torch.ones(2)", "a")
+    origin = run("net(x)", "d").culprits[0].origin
+    assert (origin.cell_id, origin.line, origin.source) == ("a", 2, "x = torch.ones(2)")
+
+
+def test_what_follows_a_failure_did_not_run(run):
+    run(MODEL + "\nx = torch.zeros(2)")
+    run("1 / 0\nx = torch.ones(2)")
+    assert run("net(x)").culprits[0].origin.source == "x = torch.zeros(2)"
+
+
+@pytest.mark.parametrize(("now", "lines"), [("1 / 0\n{}", [3]), ("pass", [])])
+def test_a_function_from_an_earlier_version_of_its_cell(run, now, lines):
+    function = "def shift(x):\n    return x + torch.ones(2)"
+    run(function, "a")
+    run(now.format(function), "a")
+    assert [edit.line for edit in run("shift(torch.ones(2).cuda())", "b").fix.edits] == lines
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Expected all tensors to be on the same device, but found at least two devices, mps:0 and cpu!",
+        "Placeholder storage has not been allocated on MPS device!",
+        "Tensor for argument input is on cpu but expected on mps",
+        "Input type (torch.FloatTensor) and weight type (MPSFloatType) should be the same",
+        "slow_conv2d_forward_mps: input(device='cpu') and weight(device=mps:0')  must be on the same device",
+    ],
+)
+def test_mps_wordings(run, shell, message):
+    shell.user_ns["error"] = RuntimeError(message)
+    run("device = 'mps'\nx = torch.rand(2)")
+    exec(compile("def fail(x):\n    raise error", "/site-packages/mps.py", "exec"), shell.user_ns)
+    report = run("fail(x)")
+    assert (report.culprits[0].name, report.culprits[0].expected) == ("x", "mps:0")
+    assert report.fix.edits[0].new == "x = torch.rand(2, device=device)"
+
+
+def test_a_backward_pass_is_traced_to_the_forward_pass(run, shell):
+    shell.user_ns["error"] = RuntimeError(
+        "Function MulBackward0 returned an invalid gradient at index 1 - expected device cpu but got cuda:0"
+    )
+    exec(compile("def reject(grad):\n    raise error", "/site-packages/engine.py", "exec"), shell.user_ns)
+    run("w = torch.rand(4, 2, device='cuda', requires_grad=True)\nids = torch.tensor([0, 1])")
+    report = run("loss = w[ids].sum()\nloss.register_hook(reject)\nloss.backward()")
+    assert (report.culprits[0].name, report.site.source) == ("ids", "loss.backward()")
+
+
+def test_assert_same_device_gets_its_cell_and_origin(run):
+    run(MODEL + "\nx = torch.rand(2)")
+    report = run("import gpukit\ngpukit.assert_same_device(net, x)", "check")
+    assert (report.kind, report.site.cell_id, report.site.line) == ("mixed-devices", "check", 2)
+    assert report.culprits[0].origin.source == "x = torch.rand(2)"
+
+
+def test_a_gpu_that_does_not_exist(run):
+    report = run("device = torch.device('cuda:5')\nx = torch.ones(1).to(device)")
+    assert (report.kind, report.culprits[0].name, report.culprits[0].origin.line) == ("wrong-gpu", "device", 1)
+
+
+class TestOutOfMemory:
+    @pytest.fixture(autouse=True)
+    def small(self, run):
+        with gpukit.simulate(memory="4MiB"):
+            yield
+
+    def test_the_holders_are_named_and_can_be_freed(self, run, shell):
+        run("big = torch.zeros(2**19, device='cuda')\nview = big[:5]")
+        run("torch.zeros(2**18, device='cuda')")
+        report = run("torch.zeros(2**19, device='cuda')")
+        assert [culprit.name for culprit in report.culprits] == ["big", "Out[2]"]
+        assert "`big` (2.0 MiB), `Out[2]` (1.0 MiB)" in str(report)
+        assert "%reset -f out" in str(report)
+        run("del big, view\n%reset -f out")
+        assert run("x = torch.zeros(2**19 + 2**18, device='cuda')") is None
+
+    def test_a_stored_traceback(self, run, shell, monkeypatch):
+        run("def step():\n    scratch = torch.zeros(3 * 2**18, device='cuda')\n    1 / 0")
+        error = shell.run_cell("step()").error_in_exec
+        monkeypatch.setattr(sys, "last_traceback", error.__traceback__, raising=False)
+        assert run("torch.zeros(2**19, device='cuda')").culprits[0].name == "sys.last_traceback"
+
+    def test_losses_that_keep_their_graphs(self, run):
+        cell = "losses = []\nfor _ in range(99):\n    loss = net(torch.rand(2**16, 2, device='cuda')).mean()\n"
+        run(MODEL)
+        report = run(cell + "    losses.append(loss)")
+        assert (report.culprits[0].name, report.fix.edits[0].new) == ("losses", "    losses.append(loss.item())")
+
+
+def test_a_warning_is_given_once_and_only_for_what_the_cell_mentions(run, shell):
+    run("w = nn.Parameter(torch.ones(2)).cuda()")
+    run("other = 1")
+    assert silent_mistakes(shell.user_ns) == []
+    assert len(silent_mistakes(shell.user_ns, everything=True)) == 1
+    run("w.sum()")
+    assert [(each.kind, each.severity) for each in silent_mistakes(shell.user_ns)] == [("non-leaf", "warning")]
+    run("w.mean()")
+    assert silent_mistakes(shell.user_ns) == []
+
+
+def test_silent_mistakes_in_a_scripts_main_function(tmp_path, gpu):
+    script = tmp_path / "train.py"
+    body = "w = torch.nn.Parameter(torch.zeros(3)).cuda()\nw.sum().backward()\nreturn sys._getframe()"
+    script.write_text(f"import sys, torch\ndef main():\n{textwrap.indent(body, '    ')}\nframe = main()\n")
+    variables = runpy.run_path(str(script))
+    assert silent_mistakes(variables, everything=True) == []
+    (report,) = silent_mistakes(variables, everything=True, frame=variables["frame"])
+    assert (report.culprits[0].name, report.site.line) == ("w", 3)
+
+
+def test_no_code_of_the_users_runs(run, shell):
+    run("""
+calls = []
+class Nosy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.shift = nn.Linear(2, 2), torch.ones(2)
+    @property
+    def device(self):
+        calls.append("device")
+    def __repr__(self):
+        calls.append("repr")
+    def __eq__(self, other):
+        calls.append("eq")
+    def __len__(self):
+        calls.append("len")
+    __hash__ = nn.Module.__hash__
+    def forward(self, x, config):
+        return self.fc(x).to(x.device, non_blocking=config is self) + self.shift
+class Config:
+    def __getattr__(self, name):
+        calls.append(name)
+        raise AttributeError(name)
+    def __bool__(self):
+        calls.append("bool")
+    def __eq__(self, other):
+        calls.append("eq")
+net, config = Nosy().cuda(), Config()
+""")
+    error = shell.run_cell("net(torch.ones(2).cuda(), config)", store_history=True).error_in_exec
+    shell.user_ns["calls"].clear()
+    assert explain(error).culprits[0].name == "self.shift"
+    silent_mistakes(shell.user_ns, everything=True)
+    assert shell.user_ns["calls"] == []
+
+
+def test_nothing_is_kept_alive(gpu):
+    def fail(x):
+        return torch.ones(2, device=gpu) + x
+
+    tensor = torch.ones(2)
+    alive = weakref.ref(tensor)
+    gc.disable()
+    try:
+        try:
+            fail(tensor)
+        except RuntimeError as error:
+            error.__traceback__ = error.__traceback__.tb_next
+            report = explain(error)
+        del tensor
+        assert alive() is None
+    finally:
+        gc.enable()
+    assert report.culprits[0].name == "x"
+
+
+def test_the_extension_installs_nothing_in_torch(shell):
+    from torch.nn.modules import module
+    from torch.optim import optimizer
+
+    def state():
+        hooks = {
+            name: len(each)
+            for home in (module, optimizer)
+            for name, each in vars(home).items()
+            if name.startswith("_global_") and isinstance(each, dict)
+        }
+        members = {
+            (owner, name): id(each) for owner in (torch.Tensor, torch.nn.Module) for name, each in vars(owner).items()
+        }
+        modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+        return hooks, members, modes, sys.gettrace(), sys.getprofile()
+
+    before = state()
+    shell.run_line_magic("load_ext", "gpukit")
+    shell.user_ns["state"] = state
+    shell.run_cell("import torch\nnet = torch.nn.Linear(2, 2)").raise_error()
+    shell.run_cell("net(torch.ones(2)).sum().backward()\nduring = state()").raise_error()
+    assert before[0]
+    assert shell.user_ns["during"] == before == state()
