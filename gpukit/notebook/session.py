@@ -1,8 +1,10 @@
 """The IPython extension: what gpukit does around each cell of one shell."""
 
+import logging
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
@@ -29,6 +31,7 @@ class Session:
         self.listeners: list[Listener] = []
         self.closers: list[Callable[[], None]] = []
         self.annotations: Annotations | None = None
+        self.fault: str | None = None
 
     @property
     def explicit(self) -> bool:
@@ -39,9 +42,29 @@ class Session:
         """Whether this cell's reports are among its outputs. The others reach Lab by its comm."""
         return self.explicit or not result.success
 
+    @contextmanager
+    def unobtrusive(self) -> Iterator[None]:
+        """Unless the user asked for gpukit, keep its own failures out of the outputs: Lab's panel shows `fault`."""
+
+        def divert(entry: logging.LogRecord) -> bool:
+            if self.explicit or entry.levelno < logging.WARNING:
+                return True
+            self.fault = entry.getMessage()
+            return False
+
+        logger = logging.getLogger("gpukit")
+        logger.addFilter(divert)
+        try:
+            yield
+        finally:
+            logger.removeFilter(divert)
+
     def after_cell(self, result: ExecutionResult | None) -> None:
-        if result is None:  # interrupted before it began
-            return
+        if result is not None:  # or it was interrupted before it began
+            with self.unobtrusive():
+                self._report(result)
+
+    def _report(self, result: ExecutionResult) -> None:
         reports: list[Report] = []
         with guarded("explain this cell"):
             reports = self._diagnose(result)

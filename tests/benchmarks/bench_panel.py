@@ -113,6 +113,7 @@ def measure(shell, scale):
     openings, refreshes, levels = [], [], []
     for _ in range(RUNS):
         page.ask("watch", on=False)
+        shell.run_cell(CELL)
         openings.append(turns(page, page.ask, "watch", on=True))
         refreshes.append(turns(page, listener, mock.Mock(error_before_exec=None, info=mock.Mock(raw_cell=CELL)), []))
         levels.append(milliseconds(page.ask, "children", path=["model", ".transformer", ".h"], limit=100))

@@ -36,10 +36,11 @@ def test_break_read_apply_rerun_succeed_undo(lab):
     expect(lab.page.locator(".gpukit-Announcer")).to_contain_text("net is on cpu")
 
     traceback = lab.cell(3).locator("[data-mime-type='application/vnd.jupyter.stderr']")
-    folded = traceback.bounding_box()["height"]
-    button(lab.cell(3), "Whole traceback").click()
-    assert traceback.bounding_box()["height"] > 3 * folded
-    button(lab.cell(3), "Whole traceback").click()
+    expect(traceback).to_be_hidden()
+    expect(lab.cell(3).locator(".gpukit-Fold-error")).to_contain_text("RuntimeError: Expected all tensors")
+    button(lab.cell(3), "Traceback").click()
+    expect(traceback).to_be_visible()
+    button(lab.cell(3), "Traceback").click()
 
     button(sides.first, "cell [2] line 2").click()
     lab.until(lambda: lab.js("[panel.content.activeCellIndex, cells[1].editor.getCursorPosition().line]") == [1, 1])

@@ -26,7 +26,7 @@ def test_the_card_copies_the_course_once_and_the_palette_finds_it_at_the_root(la
     copy.write_text("in the way")
     click_the_card()
     expect(lab.page.locator(".jp-Dialog")).to_contain_text("is a file, not a folder")
-    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    lab.page.locator(".jp-Dialog-footer button").click()
     copy.unlink()
 
     click_the_card()

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.interactiveshell import InteractiveShell
-
 from gpukit.notebook.guard import guarded
 from gpukit.notebook.lab.rows import row_of
+from gpukit.notebook.session import Session
 from gpukit.placement.looking import class_attribute
 
 KEY = "gpukit"
@@ -16,15 +15,15 @@ _TYPES = ("torch.Tensor", "torch.nn.modules.module.Module")
 _FIELDS = ("devices", "details", "size", "odd", "moreOdd")
 
 
-def attach(shell: InteractiveShell, wanted: Callable[[], bool]) -> Callable[[], None]:
-    """Add a badge to each tensor or module that is displayed while `wanted()`. Returns the way to stop."""
-    formatter = shell.display_formatter.mimebundle_formatter  # type: ignore[union-attr]
+def attach(session: Session) -> Callable[[], None]:
+    """Add a badge to each tensor or module that is displayed with no stored annotation. Returns the way to stop."""
+    formatter = session.shell.display_formatter.mimebundle_formatter  # type: ignore[union-attr]
 
     def printer(obj: Any) -> Any:
         if class_attribute(type(obj), "_repr_mimebundle_") is not None:  # the class's own view comes first
             return obj._repr_mimebundle_(include=None, exclude=None)
-        with guarded("annotate this output"):
-            row = row_of("", obj) if wanted() else None
+        with session.unobtrusive(), guarded("annotate this output"):
+            row = None if session.explicit else row_of("", obj)
             if row and row["devices"]:
                 return {}, {KEY: {field: row[field] for field in _FIELDS if field in row}}
         return None

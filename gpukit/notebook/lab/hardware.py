@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import warnings
 from typing import Any
 
 import gpukit
@@ -42,7 +43,8 @@ def _count_gpus(initialised: bool) -> int:
         return torch.cuda.device_count()
     # `device_count` falls back on the driver when the management library does not answer.
     count = torch.cuda._device_count_amdsmi if torch.version.hip else torch.cuda._device_count_nvml
-    return max(count(), 0)
+    with warnings.catch_warnings(action="ignore"):  # of a broken driver, in a cell that did not ask
+        return max(count(), 0)
 
 
 def memory() -> list[dict[str, Any]]:

@@ -40,11 +40,11 @@ class Inventory:
             name for name, identity in self._identities.items() if name in mentioned or known.get(name) != identity
         ]
         overdue = [name for name in self._pending if name in variables]
-        self._overdue = set(variables if source is None else overdue)
+        self._overdue = set(variables) if source is None else set(overdue) - mentioned
         self._pending = deque(dict.fromkeys([*likely, *overdue, *variables]))
         for name in [name for name in self.rows if name not in variables]:
             self._forget(name)
-        self._moves = []
+        self._moves = self._moves if source is None else []
         self._trees = {}
 
     def advance(self, variables: Mapping[str, object], seconds: float = TURN) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Link:
         self.problems: list[problems.Problem] = []
         self._comm: Any = None
         self._told: object = None
-        self._remove_badges = badges.attach(session.shell, lambda: not session.explicit)
+        self._remove_badges = badges.attach(session)
         session.listeners.append(self.after_cell)
         session.closers.append(self.close)
 
@@ -44,7 +44,6 @@ class Link:
             self._comm.close()
         self._comm = new
         self.viewers.clear()
-        self.inventory = None
         new.on_msg(self._receive)
         self._send("hello", opener=message["content"]["data"].get("viewer"))
         self._receive(message)
@@ -64,26 +63,28 @@ class Link:
             self.problems = problems.after_cell(
                 self.problems, result, reports, self.session, thorough=bool(self.viewers)
             )
+        with guarded("update its panel"):
+            self._refresh(getattr(result.info, "raw_cell", None) or "")
         self._tell_state()
-        self._refresh(getattr(result.info, "raw_cell", None) or "")
+        self.session.fault = None
 
     def _receive(self, message: Message) -> None:
         request = message["content"]["data"]
-        with guarded("answer its panel"):
+        with self.session.unobtrusive(), guarded("answer its panel"):
             if handler := _HANDLERS.get(request.get("type")):
                 handler(self, request)
+        if self.session.fault:
+            self._tell_state()
 
     def _watch(self, request: Message) -> None:
         """A page says whether its panel is open, and is told all that it needs."""
         self._tell_state(always=True)
         if not request["on"]:
             self.viewers.discard(request["viewer"])
-            self.inventory = self.inventory if self.viewers else None
             return
         self.viewers.add(request["viewer"])
-        if self.inventory is None:
-            self.inventory = Inventory()
-            self.inventory.begin(self._variables(), None)
+        self.inventory = self.inventory or Inventory()
+        self.inventory.begin(self._variables(), None)
         self._advance(whole=True)
 
     def _children(self, request: Message) -> None:
@@ -100,15 +101,18 @@ class Link:
             refusal = f"The simulated GPU could not be switched ({type(error).__name__}: {error})."
         self._tell_state()
         self._send("switched", viewer=request["viewer"], on=request["on"], refusal=refusal)
+        self.inventory = Inventory()  # the last cell's moves may name a device that has gone
         self._refresh(None)
 
     def _refresh(self, source: str | None) -> None:
-        if self.inventory is not None:
+        if not self.viewers:
+            self.inventory = None  # kept until now, so that a panel opened again still shows the last cell's moves
+        elif self.inventory is not None:
             self.inventory.begin(self._variables(), source)
-            self._advance(fresh=True)
+            self._advance(whole=source is None, fresh=True)
 
     def _advance(self, *, whole: bool = False, fresh: bool = False) -> None:
-        if self.inventory is None:
+        if self.inventory is None or not self.viewers:
             return
         update = self.inventory.advance(self._variables())
         if whole:
@@ -119,7 +123,7 @@ class Link:
         self._send("inventory", whole=whole, fresh=whole or fresh, **update)
 
     def _tell_state(self, *, always: bool = False) -> None:
-        status = hardware.status()
+        status = hardware.status() | {"fault": self.session.fault}
         state = status, [problem.number for problem in self.problems]
         if always or state != self._told:
             self._told = state

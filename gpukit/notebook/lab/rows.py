@@ -1,6 +1,7 @@
 """What the Devices panel says about one variable, and about its parts. A row is JSON data."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FunctionType, MethodType
@@ -22,6 +23,7 @@ SHOWN_ODD = 3
 # Tighter than `where`, since the panel looks after every cell.
 LIMITS = Limits(width=2_000, objects=30_000, items=200_000)
 
+_OPTIMIZED = re.compile(r'^param_groups\[(\d+)\]\["params"\]\[(\d+)\]$')
 _NAMED_ROLES = frozenset({"buffer", "gradient", "state"})
 
 
@@ -132,7 +134,7 @@ def _part_row(node: Node, *, inside_odd: bool) -> Row:
         details.append("not moved by .to()")
     return {
         "step": node.step,
-        "name": node.label,
+        "name": _OPTIMIZED.sub(r"group \1, param \2", node.label),
         "devices": [str(device) for device in node.devices],
         "details": [detail for detail in details if detail],
         "size": size_text(node.nbytes) if node.nbytes else "",

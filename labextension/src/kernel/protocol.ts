@@ -9,6 +9,8 @@ export interface IStatus {
   device: string | null;
   gpus: number;
   simulated: boolean;
+  /** A failure of gpukit's own since the last cell, which was kept out of the outputs. */
+  fault: string | null;
 }
 
 /** Checksums of the cells that a fix edits, by cell id. */

@@ -31,18 +31,27 @@ function badgeOf(metadata: unknown): JSX.Element | null {
   }
 }
 
-function Fold({ output, lines }: { output: Widget; lines: number }): JSX.Element {
+/** The exception's own words stay in sight while its traceback is folded. */
+function Fold({ output, model, lines }: { output: Widget; model: IOutputModel; lines: number }): JSX.Element {
   const [open, setOpen] = React.useState(!output.hasClass(FOLDED));
+  const { ename, evalue } = model.toJSON() as { ename?: unknown; evalue?: unknown };
   return (
-    <button
-      type="button"
-      className="gpukit-Fold"
-      aria-expanded={open}
-      onClick={() => setOpen(!output.toggleClass(FOLDED))}
-    >
-      <Icon icon={open ? caretDownIcon : caretRightIcon} />
-      Whole traceback, {lines} lines
-    </button>
+    <>
+      <button
+        type="button"
+        className="gpukit-Fold"
+        aria-expanded={open}
+        onClick={() => setOpen(!output.toggleClass(FOLDED))}
+      >
+        <Icon icon={open ? caretDownIcon : caretRightIcon} />
+        Traceback, {lines} lines
+      </button>
+      {!open && (
+        <div className="gpukit-Fold-error">
+          <b>{printable(String(ename))}:</b> {String(evalue).trim().split('\n').map(printable).join('\n')}
+        </div>
+      )}
+    </>
   );
 }
 
@@ -66,7 +75,7 @@ export function captionOutputs({ outputArea }: CodeCell, fold: boolean): void {
       return;
     }
     before?.widget?.dispose();
-    const caption = lines ? <Fold output={output} lines={lines} /> : badgeOf(subject);
+    const caption = lines ? <Fold output={output} model={model.get(at)} lines={lines} /> : badgeOf(subject);
     const widget = caption && ReactWidget.create(caption);
     output.toggleClass(FOLDED, !!lines);
     output.toggleClass('gpukit-mod-captioned', !!widget);

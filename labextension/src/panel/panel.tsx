@@ -133,9 +133,10 @@ function Contents({ companion, view }: { companion: Companion; view: IView }): J
   useSignal(model.changed);
   useSignal(companion.problemsChanged);
   useSignal(panel.context.pathChanged);
+  useSignal(model.phase === 'live' ? undefined : model.context.statusChanged);
   const busy = useBusy(model);
   const remedy = REMEDIES[model.phase];
-  const phase = model.phase === 'no-kernel' && !model.context.isReady ? 'connecting' : model.phase;
+  const phase = model.phase === 'no-kernel' && !model.context.hasNoKernel ? 'connecting' : model.phase;
   return (
     <>
       <h2>
@@ -154,8 +155,13 @@ function Contents({ companion, view }: { companion: Companion; view: IView }): J
           {remedy && <Button onClick={() => model.channel.connect(true)}>{remedy}</Button>}
         </Calm>
       )}
+      {model.status?.fault && (
+        <div className="gpukit-Panel-note" role="status">
+          <Prose text={model.status.fault} />
+        </div>
+      )}
       {busy && model.status && (
-        <div className="gpukit-Panel-busy" role="status">
+        <div className="gpukit-Panel-note" role="status">
           The kernel is busy. This updates after each cell.
         </div>
       )}

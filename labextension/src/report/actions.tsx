@@ -63,6 +63,7 @@ export function Actions({ edits, stamps, trusted, surroundings, go, refuse }: IP
           Open {printable(labelOf(edit))}
         </Button>
       ))}
+      {inFiles.length > 0 && <span className="gpukit-quiet">Edit the file yourself, then restart the kernel.</span>}
       {inCells.length > 0 && obstacle && <span className="gpukit-quiet">{obstacle}</span>}
     </div>
   );

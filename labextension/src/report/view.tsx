@@ -21,6 +21,10 @@ interface IProps {
   surroundings: ISurroundings;
 }
 
+function bringIntoSight(element: HTMLElement | null): void {
+  element?.scrollIntoView({ block: 'nearest' });
+}
+
 export function ReportView({ report, stamps, trusted, surroundings }: IProps): JSX.Element {
   const [refusal, refuse] = React.useState('');
   const go: Go = place => void surroundings.reveal(place).then(reason => refuse(reason ?? ''));
@@ -45,7 +49,7 @@ export function ReportView({ report, stamps, trusted, surroundings }: IProps): J
       </div>
       <ul className="gpukit-Report-sides">
         {sides.map((side, index) => (
-          <Side key={index} side={side} isCulprit={side !== counterpart} go={go} />
+          <Side key={index} side={side} isCulprit={side !== counterpart} site={site} go={go} />
         ))}
         {culprits.length > SHOWN_CULPRITS && (
           <li className="gpukit-quiet">and {counted(culprits.length - SHOWN_CULPRITS, 'other')}</li>
@@ -77,7 +81,7 @@ export function ReportView({ report, stamps, trusted, surroundings }: IProps): J
         </div>
       )}
       {refusal && (
-        <div className="gpukit-Odd gpukit-Report-refusal" role="alert">
+        <div key={refusal} ref={bringIntoSight} className="gpukit-Odd gpukit-Report-refusal" role="alert">
           <Icon icon={warningIcon} />
           {printable(refusal)}
         </div>
@@ -106,16 +110,25 @@ function Link({ place, go }: { place: IPlace; go: Go }): JSX.Element {
   );
 }
 
-function Side({ side, isCulprit, go }: { side: ISide; isCulprit: boolean; go: Go }): JSX.Element | null {
-  if (!side.device && !side.origin) {
+interface ISideProps {
+  side: ISide;
+  isCulprit: boolean;
+  site: ISite | null;
+  go: Go;
+}
+
+function Side({ side, isCulprit, site, go }: ISideProps): JSX.Element | null {
+  // The failing line has its own link, just below.
+  const origin = site && side.origin && labelOf(site) === labelOf(side.origin) ? null : side.origin;
+  if (!side.device && !origin) {
     return null;
   }
   return (
     <li data-culprit={isCulprit}>
       <code>{printable(side.name)}</code> {side.device && <Badges devices={[side.device]} />}{' '}
-      {side.origin && (
+      {origin && (
         <span className="gpukit-quiet">
-          from <Link place={side.origin} go={go} />
+          from <Link place={origin} go={go} />
         </span>
       )}
     </li>

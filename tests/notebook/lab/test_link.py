@@ -52,6 +52,17 @@ def test_a_closed_panel_costs_no_look_and_no_message(page, monkeypatch):
     assert "x" in looks
 
 
+def test_moves_outlast_a_glance_away_but_not_an_unseen_cell(page):
+    page.ask("watch", on=True)
+    page.run("import torch\nx = torch.ones(2, device='meta')")
+    for source, moved in ((None, ["x"]), ("y = x + 1", [])):
+        page.ask("watch", on=False)
+        if source:
+            page.run(source)
+        page.ask("watch", on=True)
+        assert [move["name"] for move in page.all("inventory")[-1]["moves"]] == moved
+
+
 def test_a_new_page_replaces_the_comm_and_forgets_pages_that_went(new_page):
     old = new_page("old").connect(watching=True)
     new = new_page("new").connect()
@@ -70,12 +81,22 @@ def test_unloading_leaves_nothing(page):
     assert page.shell.display_formatter.format(torch.ones(1))[1] == {}
 
 
-def test_a_bad_request_is_survived(page, caplog):
+def test_a_bad_request_is_survived(page):
     page.ask("no such thing")
     page.ask("watch")
-    assert "could not answer its panel" in caplog.text
+    assert "could not answer its panel" in page.all("state")[-1]["status"]["fault"]
     page.ask("children", path=["gone"], limit=5)
     assert page.heard[-1]["rows"] == []
+
+
+def test_gpukits_own_failure_adds_no_output_until_load_ext(page, monkeypatch, caplog):
+    monkeypatch.setattr(session.diagnosis, "silent_mistakes", lambda *_: 1 / 0)
+    page.run("x = 1")
+    assert "ZeroDivisionError" in page.all("state")[-1]["status"]["fault"]
+    assert caplog.text == ""
+    page.run("%load_ext gpukit")
+    assert "ZeroDivisionError" in caplog.text
+    assert page.all("state")[-1]["status"]["fault"] is None
 
 
 def test_badges_travel_in_metadata_until_load_ext(page):
@@ -100,7 +121,7 @@ def test_the_switch(page):
     page.ask("watch", on=True)
     try:
         page.ask("simulate", on=True)
-        assert page.all("state")[-1]["status"] == {"device": "cuda", "gpus": 1, "simulated": True}
+        assert page.all("state")[-1]["status"] == {"device": "cuda", "gpus": 1, "simulated": True, "fault": None}
         page.run("import torch\nx = torch.zeros(2**18, device='cuda')")
         assert page.all("inventory")[-1]["memory"][0]["text"] == "1.0 MiB of 16.0 GiB"
     finally:
