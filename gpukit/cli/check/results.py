@@ -94,7 +94,9 @@ def _last_words(stderr: str) -> str:
 def _report(data: dict[str, Any], document: Document) -> Report:
     for place in _places(data):
         _relocate(place, document)
-    return Report.from_dict(data)
+    folder = os.path.dirname(document.path)
+    full, short = os.path.abspath(folder) + os.sep, os.path.join(folder, "")
+    return Report.from_dict(data | {"notes": [note.replace(full, short) for note in data["notes"]]})
 
 
 def _places(report: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -76,6 +76,8 @@ except RuntimeError:
     (report,) = entries["src/train.py"]["reports"]
     assert (status, report["culprits"][0]["name"], report["site"]["file_line"]) == (1, "noise", 5)
     assert report["site"]["file"].replace("\\", "/") == "src/helper.py"
+    assert "helper.py line 4" in " ".join(report["notes"])
+    assert str(tmp_path) not in " ".join(report["notes"])
 
 
 def test_a_plain_script_is_inspected_at_its_end_and_so_is_its_main_function(tmp_path):
