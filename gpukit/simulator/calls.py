@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpukit.simulator import activations, autocast, capacity, randomness
 from gpukit.simulator.machine import Gpu, as_device, cuda_error, machine
@@ -96,15 +97,15 @@ def _finish(result: Any, gpu: Gpu) -> Any:
 def _execute(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
     """Compute on the CPU what `gpu` would."""
     __tracebackhide__ = True
-    if "generator" in kwargs:
-        randomness.check_generator(kwargs["generator"], gpu)
+    name = operator_name(func)
+    if "generator" in kwargs or randomness.draws(name):
+        randomness.check_generator(randomness.given_generator(args, kwargs), gpu)
     if gpu is None:
         return func(*args, **kwargs)
     if machine.forked:
         raise cuda_error("initialization error", code=3)
     if machine.limited:
         capacity.check_operation(func, args, kwargs, gpu)
-    name = operator_name(func)
     try:
         with torch._C._DisableAutocast():  # the CPU's autocast is not for these tensors
             return randomness.draw(gpu, func, args, kwargs) if randomness.draws(name) else func(*args, **kwargs)
@@ -112,6 +113,9 @@ def _execute(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
         text = str(error)
         if size := _HOST_FULL.search(text):
             raise gpu.out_of_memory(int(size[1])) from None
+        if text.startswith("No viable backend for scaled_dot_product_attention"):  # only CUDA's are enabled
+            with sdpa_kernel(SDPBackend.MATH):
+                return _execute(func, args, kwargs, gpu)
         if not (wider := dtypes.wider_dtypes(name, args, error)):
             for pattern, wording in _REWORDINGS:
                 text = pattern.sub(wording, text)

@@ -54,6 +54,11 @@ def _count() -> int:
     return len(machine.gpus)
 
 
+def _count_by_starting_cuda() -> int:
+    machine.started = True
+    return _count()
+
+
 def _set_device(index: int) -> None:
     __tracebackhide__ = True
     if index >= 0:
@@ -69,10 +74,6 @@ def _exchange_device(index: int) -> int:
 
 def _nothing(*args: Any) -> None:
     """There is nothing to wait for, collect or configure."""
-
-
-def _unmeasured(*args: Any, **kwargs: Any) -> Any:
-    raise RuntimeError("A simulated GPU has no utilization, temperature, power or clock to measure.")
 
 
 def _forget_default_device() -> None:
@@ -92,7 +93,7 @@ def install(patches: Patches) -> None:
     cuda = torch.device("cuda")
     debug_mode = [0]
     in_c = {
-        "_cuda_getDeviceCount": _count,
+        "_cuda_getDeviceCount": _count_by_starting_cuda,
         "_cuda_init": mode.attach,
         "_cuda_getArchFlags": _nothing,
         "_cuda_getDevice": lambda: machine.thread.current,
@@ -122,7 +123,6 @@ def install(patches: Patches) -> None:
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": _exchange_device,
         "_get_device_properties": lambda index: DeviceProperties(machine.at(index).capacity, uuid.UUID(int=index)),
-        "_get_pynvml_handler": _unmeasured,
     }
     for owner, replacements in ((torch._C, in_c), (torch.cuda, in_python)):
         for name, replacement in replacements.items():

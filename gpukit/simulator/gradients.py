@@ -18,7 +18,6 @@ from gpukit.simulator.patches import Patches
 from gpukit.simulator.rules.checks import SAME_DEVICE
 from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, name_of, storage_of, tag_storage, type_name
 
-
 WATCHED = "gpukit.watched"  # in a node's metadata
 
 

@@ -17,6 +17,8 @@ REQUIRED = (
     "torch._C:_SetExcludeDispatchKeyGuard",
     "torch._C:_autograd._push_saved_tensors_default_hooks",
     "torch._C:_get_accelerator",
+    "torch._C:_has_storage",
+    "torch._C:_functorch.is_legacy_batchedtensor",
     "torch._C:_select_conv_backend",
     "torch.utils.checkpoint:_allowed_determinism_checks_to_fns",
     "torch._C:_dispatch_has_kernel_for_dispatch_key",
@@ -75,8 +77,12 @@ def require_all() -> None:
     """Refuse to start on a PyTorch that lacks any of them: half a simulation would mislead."""
     missing = [name.replace(":", ".") for name in REQUIRED if not _exists(name)]
     missing += [path.name for path in (operator_data(), autocast_data()) if not path.is_file()]
-    if missing and not (torch.cuda.is_available()):
-        raise RuntimeError(
-            f"gpukit cannot simulate a GPU on torch {torch.__version__}, which lacks {', '.join(missing)}. "
-            "Nothing was changed. Install a newer gpukit, or a torch release from 2.11 to 2.14."
-        )
+    if missing and not torch.cuda.is_available():
+        raise refusal(f"it lacks {', '.join(missing)}")
+
+
+def refusal(why: str) -> RuntimeError:
+    return RuntimeError(
+        f"gpukit cannot simulate a GPU on torch {torch.__version__}: {why}. Nothing was changed. "
+        "Install a newer gpukit, or a torch release from 2.11 to 2.14."
+    )

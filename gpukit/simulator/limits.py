@@ -1,10 +1,14 @@
 """What the simulator cannot do: each passes through with one warning, or raises an error that says so."""
 
 import functools
+import importlib.abc
+import os
 import sys
 import warnings
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +17,7 @@ from gpukit.simulator.patches import Patches
 from gpukit.simulator.tags import gpu_of, storage_of, tag, tensors_in
 
 _PLUMBING = (str(Path(__file__).parent), torch.overrides.__file__)
+_COMPILER = "torch._dynamo.eval_frame"
 _warned: set[str] = set()
 
 
@@ -30,13 +35,64 @@ def _refuse(what: str, advice: str) -> Callable[..., Any]:
     return refuse
 
 
+_no_export = _refuse("Exporting", "Turn the simulation off and export from the CPU.")
+_no_graphs = _refuse("A CUDA graph", "Call the code directly.")
+_no_kernels = _refuse("A custom CUDA kernel", "Use its plain PyTorch version.")
+_no_sensors = _refuse("Reading the card's sensors or its allocator's history", "The memory counters work.")
+# Modules that are slow to import are patched only if and when the user imports them.
+_WALLS: dict[str, dict[str, Callable[..., Any]]] = {
+    "torch.export": dict.fromkeys(("export", "export_for_training", "draft_export"), _no_export),
+    "torch.export._trace": {"_export": _no_export},
+    "torch.onnx": {"export": _no_export},
+    "torch.cuda": {
+        "make_graphed_callables": _no_graphs,
+        "_compile_kernel": _no_kernels,
+        **dict.fromkeys(("_get_pynvml_handler", "list_gpu_processes", "memory_snapshot"), _no_sensors),
+    },
+    "torch.cuda.memory": dict.fromkeys(("_record_memory_history", "_snapshot", "memory_snapshot"), _no_sensors),
+    "torch.cuda.jiterator": dict.fromkeys(("_create_jit_fn", "_create_multi_output_jit_fn"), _no_kernels),
+    "torch.utils.cpp_extension": {"_get_cuda_arch_flags": _no_kernels, "_join_cuda_home": _no_kernels},
+}
+
+
+class _OnImport(importlib.abc.MetaPathFinder):
+    """Calls `then(module)` after each of the modules above is imported."""
+
+    def __init__(self, then: Callable[[ModuleType], None]) -> None:
+        self.then = then
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name in _WALLS or name == _COMPILER else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_patch(module: ModuleType) -> None:
+                del spec.loader.exec_module
+                execute(module)
+                self.then(module)
+
+            spec.loader.exec_module = execute_then_patch
+        return spec
+
+
+def _patch_module(patches: Patches, module: ModuleType) -> None:
+    if module.__name__ == _COMPILER:
+        # Functions compiled before the simulation, or by other means than torch.compile, run as written too.
+        patches.set(module, "_stance", module.DynamoStance("force_eager"))
+        patches.wrap(module, "export", _no_export)
+    for name, refusal in _WALLS.get(module.__name__, {}).items():
+        if hasattr(module, name):
+            patches.wrap(module, name, refusal)
+
+
 def _compile(original: Any, model: Any = None, **options: Any) -> Any:
+    """The result is wrapped as usual, so that state dicts get their `_orig_mod.` prefix, but never compiled."""
     if model is None:
         return functools.partial(torch.compile, **options)
-    if sys._getframe(2).f_globals.get("__name__", "").startswith("torch._higher_order_ops"):
+    if sys._getframe(2).f_globals.get("__name__", "").startswith(("torch._higher_order_ops", "torch.nn.attention")):
         return model  # torch.cond and its like compile on the user's behalf
     _warn_once("torch.compile does nothing on the simulated GPU; the code runs uncompiled.")
-    return model
+    return original(model, backend="eager") if isinstance(model, torch.nn.Module) else model
 
 
 def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,14 +134,14 @@ def install(patches: Patches) -> None:
     patches.wrap(torch, "compile", _compile)
     patches.wrap(torch._C.ScriptFunction, "__call__", _call_script)
     patches.wrap(torch._C.ScriptMethod, "__call__", _call_script)
-    for name in ("export", "export_for_training", "draft_export"):
-        if hasattr(torch.export, name):
-            patches.wrap(
-                torch.export, name, _refuse("torch.export", "Turn the simulation off and export from the CPU.")
-            )
-    no_graphs = _refuse("A CUDA graph", "Call the code directly.")
-    patches.set(torch.cuda.CUDAGraph, "__new__", staticmethod(no_graphs))
-    patches.wrap(torch.cuda, "make_graphed_callables", no_graphs)
+    patches.set(torch.cuda.CUDAGraph, "__new__", staticmethod(_no_graphs))
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _init_process_group)
+    if "USE_HUB_KERNELS" not in os.environ:  # or transformers, on seeing CUDA, downloads compiled kernels for it
+        patches.set_item(os.environ, "USE_HUB_KERNELS", "NO")
     patches.wrap(warnings, "_showwarnmsg", _show_warning)
+    for name in sys.modules.keys() & {*_WALLS, _COMPILER}:
+        _patch_module(patches, sys.modules[name])
+    finder = _OnImport(functools.partial(_patch_module, patches))
+    sys.meta_path.insert(0, finder)
+    patches.on_undo(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))

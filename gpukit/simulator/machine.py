@@ -64,14 +64,14 @@ class Gpu:
         with torch._C.DisableTorchFunction():
             self.device = _DEVICE("cuda", index)
         self.generator = CudaGenerator.on(self.device)
+        self.generator.seed()
         self.capacity = DEFAULT_MEMORY
         self.fraction = 1.0
         self.used = self.peak = self.cached = self.mark = self.failures = 0
-        self._freed: list[int] = []
-        self._lock = threading.RLock()
+        self.freed: list[int] = []
         # The finalizer is built from C callables alone: a Python one, being the first Python code to run
         # after a long operation, would swallow the user's KeyboardInterrupt.
-        release = property(functools.partial(types.MethodType, self._freed.append))
+        release = property(functools.partial(types.MethodType, self.freed.append))
         self.block: type[Block] = type("Block", (Block,), {"__slots__": (), "gpu": self, "__del__": release})
 
     def __repr__(self) -> str:
@@ -93,11 +93,9 @@ class Gpu:
 
     def settle(self) -> int:
         """The bytes in use."""
-        with self._lock:
-            count = len(self._freed)
-            freed = sum(self._freed[:count])
-            del self._freed[:count]
-            self.used -= freed
+        while self.freed:
+            size = self.freed.pop()
+            self.used -= size
         return self.used
 
     def check_room(self, size: int) -> None:
@@ -130,6 +128,7 @@ class Machine:
         self.thread = _Thread()
         self.limited = False  # a memory size was given
         self.counting = False  # memory that only autograd holds is being counted too
+        self.started = False  # even asking whether CUDA is available starts its driver
         self.forked = False  # this process was forked after its parent used CUDA
         self.careful = False  # limited or forked: no operation may take the short path
 
@@ -145,7 +144,7 @@ class Machine:
             gpu.capacity, gpu.mark = memory or DEFAULT_MEMORY, 0
         self.limited = memory is not None
         if not settings:
-            self.counting = self.forked = False
+            self.counting = self.started = self.forked = False
         self.careful = self.limited or self.forked
 
     def at(self, index: int | None) -> Gpu:

@@ -108,6 +108,8 @@ class SimulatedGpu(TorchFunctionMode):
                     return tag(result, gpu)
                 if storage._gpukit.gpu is None:
                     size = (storage.nbytes() + 511) & -512
+                    released = gpu.freed.pop() if gpu.freed else 0
+                    gpu.used -= released
                     used = gpu.used + size
                     if size and used <= gpu.mark:
                         gpu.used = used

@@ -1,5 +1,6 @@
 """Every way to move a tensor, or to make one from existing data."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from gpukit.simulator import calls
 from gpukit.simulator.activations import COUNTED
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.gradients import WATCHED
-from gpukit.simulator.machine import CPU, Gpu, as_device, cuda_error, machine
 from gpukit.simulator.legacy import wrong_options
+from gpukit.simulator.machine import CPU, Gpu, as_device, cuda_error, machine
 from gpukit.simulator.rules.checks import SAME_DEVICE
 from gpukit.simulator.tags import PINNED, device_of, gpu_of, name_of, storage_of, tag, tensors_in, type_name
 
@@ -57,7 +58,7 @@ def to(func: Any, args: Args, kwargs: Kwargs) -> Any:
         rest[:1] = device_of(rest[0]), rest[0].dtype
     elif rest and (isinstance(rest[0], torch.dtype) or rest[0] in (float, int, bool, complex)):
         rest.insert(0, None)
-    elif rest and not isinstance(rest[0], torch.device | str | int | None):
+    elif rest and not isinstance(rest[0], torch.device | str | Integral | None):
         return func(*args, **kwargs)  # no device: PyTorch says what is wrong
     options.update(zip(("device", "dtype", "non_blocking", "copy"), rest, strict=False))
     device = options.pop("device", None)

@@ -37,6 +37,10 @@ def _takes_generator(name: str) -> bool:
     return any(arg.name == "generator" and arg.kwarg_only for op in _overloads(name) for arg in op._schema.arguments)
 
 
+def given_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return next((arg for arg in args if isinstance(arg, torch._C.Generator)), kwargs.get("generator"))
+
+
 def check_generator(generator: object, gpu: Gpu | None) -> None:
     __tracebackhide__ = True
     if isinstance(generator, torch._C.Generator):
@@ -48,7 +52,7 @@ def check_generator(generator: object, gpu: Gpu | None) -> None:
 def draw(gpu: Gpu, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `func` on the GPU's generator, unless it was given one."""
     __tracebackhide__ = True
-    if kwargs.get("generator") is not None:
+    if given_generator(args, kwargs) is not None:
         return func(*args, **kwargs)
     builtin = isinstance(func, types.BuiltinFunctionType | types.MethodDescriptorType)
     if "generator" in kwargs or (builtin and _takes_generator(operator_name(func))):

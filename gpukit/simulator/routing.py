@@ -76,7 +76,7 @@ def choose(func: Any) -> Handler | int:
         attribute = getattr(func.__self__, "__name__", "")
         return _ATTRIBUTES.get((attribute, name), UNTOUCHED)
     if isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
-        return moves.copy_ if name == "copy_" else calls.run
+        return _BY_NAME[name] if name in ("copy_", "to") else calls.run
     if name in _BY_NAME and _is_pytorchs(func, name):
         return _BY_NAME[name]
     if name.startswith("sparse_") and name.endswith("_tensor"):

@@ -4,6 +4,7 @@ import threading
 
 import torch
 
+from gpukit.simulator import hooks
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.settings import Settings
 
@@ -55,7 +56,11 @@ def _simulate(settings: Settings) -> None:
         patches = Patches()
         _undo.append(patches)
         try:
-            _install(patches)
+            with torch._C.DisableTorchFunction():  # the user's own modes need not hear of this
+                _install(patches)
+        except (AttributeError, ImportError, KeyError) as error:
+            _stop()
+            raise hooks.refusal(str(error)) from error
         except BaseException:
             _stop()
             raise
@@ -70,7 +75,17 @@ def _simulate(settings: Settings) -> None:
 
 def _install(patches: Patches) -> None:
     from gpukit.simulator import (
-        cuda_api, gradients, legacy, limits, memory, optimizers, parallel, randomness, storages, streams, workers,
+        cuda_api,
+        gradients,
+        legacy,
+        limits,
+        memory,
+        optimizers,
+        parallel,
+        randomness,
+        storages,
+        streams,
+        workers,
     )  # fmt: skip
 
     parts = (storages, cuda_api, memory, streams, randomness, gradients, optimizers, legacy, parallel, workers, limits)

@@ -1,5 +1,6 @@
 """Storages that say which GPU they are on. `torch.save`, `load`, pickle and deepcopy follow from that."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,9 @@ from torch import UntypedStorage
 from torch._C import StorageBase
 
 from gpukit.simulator import mode
-from gpukit.simulator.machine import as_device, machine
+from gpukit.simulator.machine import CPU, as_device, machine
 from gpukit.simulator.patches import Patches
-from gpukit.simulator.tags import UNSEEN, gpu_of, tag, tag_storage
+from gpukit.simulator.tags import UNSEEN, gpu_of, tag, tag_storage, tensors_in
 
 _real_device: Any = vars(StorageBase)["device"].__get__
 
@@ -53,7 +54,41 @@ def _set(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return tag(original(tensor, *args, **kwargs), gpu)
 
 
+def _make_unseen(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A constructor that modes do not see. A tensor really marked as CUDA's would abort the process in autograd."""
+    __tracebackhide__ = True
+    named = [value for value in (*args, kwargs.get("device")) if isinstance(value, torch.device | str)]
+    device = next((name for name in named if str(name).startswith("cuda")), None)
+    if device is None:
+        return original(*args, **kwargs)
+    gpu = machine.at(as_device(device).index)
+    args = tuple(CPU if value is device else value for value in args)
+    return tag(original(*args, **{key: CPU if value is device else value for key, value in kwargs.items()}), gpu)
+
+
+def _make_nested(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    with torch._C.DisableTorchFunction():
+        nested = _make_unseen(original, tensors, *args, **kwargs)
+    named = any(isinstance(value, torch.device | str) for value in (*args, kwargs.get("device")))
+    return nested if named else tag(nested, next(map(gpu_of, tensors_in(tensors)), None))
+
+
+def _from_dlpack(original: Any, source: Any, **options: Any) -> Any:
+    """PyTorch can take its own GPU tensor back, though no other library can."""
+    __tracebackhide__ = True
+    if isinstance(source, torch.Tensor) and gpu_of(source) and not source.requires_grad:
+        return source.detach().to(options.get("device"), copy=bool(options.get("copy")))
+    return original(source, **options)
+
+
 def install(patches: Patches) -> None:
+    patches.wrap(torch, "from_dlpack", _from_dlpack)
+    patches.wrap(torch.utils.dlpack, "from_dlpack", _from_dlpack)
+    patches.wrap(torch._C._nested, "nested_tensor", _make_nested)  # type: ignore[attr-defined]
+    patches.wrap(torch, "_nested_tensor_from_tensor_list", _make_nested)
+    make_wrapper = functools.partial(_make_unseen, torch.Tensor._make_wrapper_subclass)
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
     patches.wrap(torch.Tensor, "set_", _set)
     patches.set(UntypedStorage, "_gpukit", UNSEEN)
     patches.set(UntypedStorage, "device", property(_device))

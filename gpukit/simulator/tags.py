@@ -4,13 +4,14 @@ The answer is an attribute of the untyped storage, so views, `.data` and paramet
 A storage without one is on the CPU.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch._C import DisableTorchFunction, _has_storage
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
 from gpukit.simulator.machine import CPU, Block, Gpu
 
@@ -24,16 +25,24 @@ ORDINARY = (Tensor, torch.nn.Parameter)
 def storage_of(tensor: Tensor) -> Any:
     """The storage that carries the tensor's tag, or None if it cannot have one."""
     with DisableTorchFunction():
+        if type(tensor) in ORDINARY and not is_functorch_wrapped_tensor(tensor) and _has_storage(tensor):
+            return tensor.untyped_storage() if tensor.is_cpu else None
         while is_functorch_wrapped_tensor(tensor):
             tensor = get_unwrapped(tensor)
+        for level in range(1, 65):  # autograd's own vmap, behind `vectorize=True` and gradcheck
+            if not is_legacy_batchedtensor(tensor):
+                break
+            tensor = torch._remove_batch_dim(tensor, level, 1, 0)
         try:
             if type(tensor) not in ORDINARY and hasattr(type(tensor), "__tensor_flatten__"):
-                return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))  # type: ignore[attr-defined]
+                with contextlib.suppress(AttributeError, IndexError):  # it is still being constructed
+                    return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))  # type: ignore[attr-defined]
+                return None
             if tensor.layout is not torch.strided:
                 with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch(), torch.no_grad():
                     tensor = tensor._values() if tensor.is_sparse else tensor.detach().values()
             return tensor.untyped_storage() if tensor.is_cpu else None
-        except (RuntimeError, AttributeError):  # opaque layouts, and the batches of autograd's own vmap
+        except (RuntimeError, AttributeError):  # an opaque layout
             return None
 
 

@@ -85,7 +85,7 @@ def _rebuild_tensor(payload: bytes, index: int) -> Any:
 
 def _after_fork() -> None:
     """CUDA cannot be used in a process forked after its parent used it."""
-    if machine.gpus and torch.cuda._initialized:
+    if machine.gpus and (machine.started or torch.cuda._initialized):
         machine.forked = machine.careful = True
 
 

@@ -150,7 +150,7 @@ def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], home: int
     originals = []
 
     def double(tensor: Tensor) -> Tensor:
-        if type(tensor) in ORDINARY and not is_functorch_wrapped_tensor(tensor):
+        if type(tensor) in ORDINARY and not is_functorch_wrapped_tensor(tensor) and torch._C._has_storage(tensor):
             values = tensor.data  # with a version counter of its own
         else:
             values = torch.zeros((1,) if is_batch_of_scalars(tensor) else tensor.shape, dtype=tensor.dtype)

@@ -29,7 +29,7 @@ def check(name: str, operands: list[Tensor]) -> None:
     home = next(here for here in places if here.startswith("cuda"))
     for tensor, here in zip(operands, places, strict=False):
         if here == "meta":
-            if not name.endswith("_"):
+            if not name.endswith("_") and not name.startswith("_"):  # private operators take meta placeholders
                 raise Refused(f"Tensor on device meta is not on the expected device {home}!")
         elif here != home and (here != "cpu" or tensor.dim()):
             raise Refused(f"{SAME_DEVICE}found at least two devices, {home} and {here}!")

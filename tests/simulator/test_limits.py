@@ -1,0 +1,84 @@
+"""What the simulator cannot do passes through with one warning, or raises an error that says so."""
+
+import warnings
+from importlib import import_module
+
+import pytest
+import torch
+from torch import nn
+
+
+def test_compile_passes_through_with_one_warning(gpu):
+    with pytest.warns(UserWarning, match="torch.compile does nothing") as caught:
+        model = torch.compile(nn.Linear(2, 2).to(gpu))
+        double = torch.compile(mode="max-autotune")(lambda x: x * 2)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert double(model(torch.ones(2, device=gpu))).is_cuda
+    assert "_orig_mod.weight" in model.state_dict()
+    with pytest.raises(RuntimeError, match="same device"):
+        model(torch.ones(1, 2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("convert", [lambda model, x: torch.jit.script(model), torch.jit.trace])
+def test_torchscript_runs_with_one_warning(gpu, convert):
+    model, inputs = nn.Sequential(nn.Linear(2, 2), nn.ReLU()).to(gpu), torch.ones(1, 2, device=gpu)
+    with pytest.warns(UserWarning, match="not checked inside TorchScript") as caught:
+        scripted = convert(model, inputs)
+        outputs = [scripted(inputs) for _ in range(3)]
+    assert sum("TorchScript on the simulated" in str(warning.message) for warning in caught) == 1
+    assert outputs[-1].equal(model(inputs))
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda: torch.export.export(nn.Linear(2, 2).cuda(), (torch.ones(1, 2).cuda(),)),
+        lambda: torch.onnx.export(nn.Linear(2, 2).cuda(), (torch.ones(1, 2).cuda(),)),
+        lambda: torch.cuda.CUDAGraph(),
+        lambda: torch.distributed.init_process_group("nccl"),
+        lambda: torch.cuda._compile_kernel("__global__ void k() {}", "k"),
+        lambda: torch.cuda.jiterator._create_jit_fn("template <typename T> T k(T x) { return x; }"),
+        lambda: import_module("torch.utils.cpp_extension").CUDAExtension("k", ["k.cu"]),
+        lambda: torch.cuda.utilization(),
+        lambda: torch.cuda.memory_snapshot(),
+    ],
+)
+def test_walls_raise_a_clear_error(gpu, attempt):
+    with pytest.raises(NotImplementedError, match="cannot run on gpukit's simulated GPU"):
+        attempt()
+
+
+def test_fake_tensors_and_tracing_do_not_abort_the_process(python):
+    code = """
+import gpukit, torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+gpukit.simulate()
+model, x = torch.nn.Linear(2, 2).cuda(), torch.ones(1, 2).cuda()
+def faked():
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model(x).sum().backward()
+for attempt in (
+    faked,
+    lambda: make_fx(model, tracing_mode="fake", _allow_non_fake_inputs=True)(x),
+    lambda: torch._dynamo.optimize("aot_eager")(model)(x).sum().backward(),
+    lambda: torch._dynamo.export(model)(x),
+    lambda: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    lambda: torch.fx.symbolic_trace(model)(x),
+):
+    try:
+        attempt()
+    except Exception as error:
+        print(type(error).__name__, str(error)[:100])
+print("alive")
+"""
+    assert python("-c", code).endswith("alive\n")
+
+
+def test_pytorchs_warnings_still_point_at_the_users_line(gpu):
+    column = torch.ones(2, 1, device=gpu)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.nn.functional.mse_loss(column, column[:, 0])  # warns from Python
+        column[0, :1].std()  # warns from C++
+    assert [warning.filename for warning in caught] == [__file__, __file__]

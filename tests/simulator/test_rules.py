@@ -1,0 +1,87 @@
+"""The simulator against the two tables of what CUDA does, and those tables against CUDA."""
+
+import platform
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import gpukit
+from gpukit.simulator.rules import operator_data
+from tests.simulator.table import PROBES, RULES, probe_outcome, rule_failure
+
+# The probes' wording is that of x86-64 hosts, which choose among their own convolution kernels, and recent releases.
+EXACT = platform.machine() == "x86_64" and torch.__version__ >= "2.13"
+
+KNOWN_GAPS = {
+    "x = g(2, 2, requires_grad=True); F.cross_entropy(x, gi(0, 1)).grad_fn._saved": "only autograd has seen it",
+    "torch._foreach_addcdiv_([g(2)], [g(2)], [g(2)], g(1))": "calls on one GPU are not rehearsed",
+    "torch.set_default_tensor_type(torch.cuda.FloatTensor); r =": "modes do not see torch.Tensor(...)",
+    "torch.Generator().set_state(torch.get_rng_state().cuda())": "modes do not see a CPU generator's methods",
+    "torch.cuda.get_rng_state().numel()": "a simulated generator's state is a CPU generator's",
+    "g(1); torch.cuda.set_rng_state(torch.get_rng_state())": "a simulated generator's state is a CPU generator's",
+    "torch.set_rng_state(torch.cuda.get_rng_state())": "a simulated generator's state is a CPU generator's",
+}
+
+
+def as_case(number, probe):
+    gaps = [pytest.mark.xfail(reason=why) for start, why in KNOWN_GAPS.items() if probe["code"].startswith(start)]
+    return pytest.param(probe, id=f"{probe['family'].replace(' ', '-')}-{number}", marks=gaps)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=[rule["id"] for rule in RULES])
+def test_rule(rule):
+    with gpukit.simulate(gpus=rule["gpus"]):
+        assert rule_failure(rule) is None
+
+
+@pytest.mark.parametrize("probe", [as_case(number, probe) for number, probe in enumerate(PROBES, start=1)])
+def test_probe(probe):
+    with gpukit.simulate(gpus=2):
+        outcome = probe_outcome(probe["code"])
+    if EXACT or outcome.startswith("ok"):
+        assert outcome == probe["outcome"], probe["code"]
+    else:
+        assert not probe["outcome"].startswith("ok"), (probe["code"], outcome)
+
+
+def test_the_tables_hold_on_pytorchs_own_cuda(on_cuda_build):
+    assert "rows agree" in on_cuda_build("-m", "tests.simulator.table")
+
+
+def test_every_checked_kernel_has_the_name_that_the_cuda_build_gives_it():
+    library = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+    if not library.is_file():
+        pytest.skip("needs the CUDA build")
+    built = {name.decode() for name in re.findall(rb"wrapper_CUDA_\w+(?=\0)", library.read_bytes())}
+    kernels = map(operator_data.cuda_kernel, operator_data.operators())
+    derived = {kernel.wrapper for kernel in kernels if kernel and kernel.checked}
+    factories = {name for name in derived if re.search("empty|tri[lu]_indices|zerotensor|dropout_state", name)}
+    assert len(derived) > 600
+    assert derived - factories <= built
+
+
+def test_a_refused_call_changes_nothing(gpu):
+    target = torch.ones(2, device=gpu)
+    version, random_state = target._version, torch.get_rng_state()
+    with pytest.raises(RuntimeError, match="same device"):
+        torch._foreach_add_([target, target], [torch.ones(2, device=gpu), torch.ones(2)])
+    assert (target.tolist(), target._version) == ([1, 1], version)
+    assert torch.get_rng_state().equal(random_state)
+
+
+def test_an_allowed_mixed_call_takes_effect_once(gpu):
+    on_gpu, on_cpu = torch.ones(2, device=gpu), torch.zeros(3)
+    on_gpu.sub_(torch.tensor(3.0), alpha=2)
+    on_cpu.index_put_((torch.tensor([1], device=gpu),), torch.ones(1), accumulate=True)
+    assert (on_gpu.tolist(), on_cpu.tolist()) == ([-5, -5], [0, 1, 0])
+
+
+def test_the_error_is_plain_and_its_simulator_frames_are_hidden(gpu):
+    with pytest.raises(RuntimeError) as caught:
+        torch.nn.Linear(2, 2)(torch.ones(1, 2, device=gpu))
+    assert (type(caught.value), caught.value.__context__) == (RuntimeError, None)
+    ours = [entry for entry in caught.traceback if Path(entry.path).is_relative_to(Path(gpukit.__file__).parent)]
+    assert 0 < len(ours) <= 2
+    assert all(entry.ishidden(caught) for entry in ours)
