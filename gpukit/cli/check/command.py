@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import os
 import signal
 import sys
 import threading
@@ -20,6 +21,14 @@ from gpukit.cli.check.scripts import read_script
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        return _run(args)
+    except BrokenPipeError:  # `| head` has seen enough; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+
+
+def _run(args: argparse.Namespace) -> int:
     if args.memory is not None and not args.gpus:
         print("gpukit check: error: --memory needs a simulated GPU, and --gpus 0 turns it off", file=sys.stderr)
         return 2
@@ -41,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         finally:
             stop.set()
     if args.json:
-        print(json.dumps([result.to_dict() for result in results], indent=2))
+        print(json.dumps([result.to_dict() for result in results], indent=2), flush=True)
     elif len(results) > 1:
         _show(text.summary(results), on_github=args.github)
     return exit_code(results)

@@ -1,7 +1,9 @@
 """Files as people save them give the same cells, and others get a message that names the cause."""
 
+import contextlib
 import json
 import os
+import random
 
 import pytest
 
@@ -136,6 +138,22 @@ def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "a.py")
     with pytest.raises(Unreadable, match="not a regular file"):
         read(str(tmp_path / "a.py"))
+
+
+def test_any_damage_to_a_notebooks_structure_is_read_or_refused(reading):
+    def damaged(value):
+        if chance.random() < 0.06:
+            return chance.choice([None, 3, "", "code", [], [[]], [None], {}, {"cells": 1}])
+        if isinstance(value, dict):
+            return {key: damaged(part) for key, part in value.items() if chance.random() > 0.03}
+        return [damaged(part) for part in value] if isinstance(value, list) else value
+
+    chance, documents = random.Random(0), []
+    for form in ["colab", "format 3", "format 1"] * 150:
+        with contextlib.suppress(Unreadable):
+            documents.append(reading("a.ipynb", json.dumps(damaged(json.loads(SAVED[form])), indent=1)))
+    assert 50 < len(documents) < 400
+    assert all(len(cell.file_lines) == cell.source.count("\n") + 1 for each in documents for cell in each.cells)
 
 
 def test_conflict_markers_in_a_string_are_only_text(reading):

@@ -200,6 +200,14 @@ def test_the_command_imports_no_torch_and_survives_a_narrow_console(tmp_path):
     assert rb"\u6a21\u578b.py: clean" in done.stdout
 
 
+@posix
+def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "gpukit", "check", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
+        running.stdout.close()
+        assert (running.stderr.read(), running.wait()) == (b"", 2)
+
+
 def test_the_help_says_that_the_code_is_run(capsys):
     from gpukit.cli import main
 
