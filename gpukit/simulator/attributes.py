@@ -55,7 +55,8 @@ def numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if kwargs.get("force"):
             return func(*args, **kwargs).copy()
         raise TypeError(
-            f"can't convert {gpu} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
+            f"can't convert {gpu} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
         )
     return func(*args, **kwargs)
 

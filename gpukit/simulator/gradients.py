@@ -60,7 +60,8 @@ def set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if given and own:
             raise RuntimeError(
                 f"attempting to assign a gradient located on device with index '{given.index}' to a tensor located on "
-                f"device with index '{own.index}'. Please ensure that the gradient and the tensor are on the same device"
+                f"device with index '{own.index}'. Please ensure that the gradient and the tensor are on the "
+                "same device"
             )
         raise RuntimeError(
             f"attempting to assign a gradient with device type '{name_of(given).type}' to a tensor with device type "

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +14,8 @@ import torch
 
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.tags import gpu_of, storage_of, tag, tensors_in
+from gpukit.simulator.tracebacks import show_warning
 
-_PLUMBING = (str(Path(__file__).parent), torch.overrides.__file__)
 _COMPILER = "torch._dynamo.eval_frame"
 _warned: set[str] = set()
 
@@ -116,19 +115,6 @@ def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs
     return original(backend or "gloo", *args, **kwargs)
 
 
-def _show_warning(original: Any, message: warnings.WarningMessage) -> None:
-    """PyTorch blames its caller for a warning, and that is now the simulator. Blame the simulator's caller."""
-    if message.filename.startswith(_PLUMBING):
-        frame: Any = sys._getframe()
-        while frame.f_back and (frame.f_code.co_filename, frame.f_lineno) != (message.filename, message.lineno):
-            frame = frame.f_back
-        while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
-            through_python = frame.f_code.co_filename == torch.overrides.__file__
-            frame = frame.f_back.f_back or frame.f_back if through_python else frame.f_back
-        message.filename, message.lineno = frame.f_code.co_filename, frame.f_lineno
-    original(message)
-
-
 def install(patches: Patches) -> None:
     patches.on_undo(_warned.clear)
     patches.wrap(torch, "compile", _compile)
@@ -139,7 +125,7 @@ def install(patches: Patches) -> None:
         patches.wrap(torch.distributed, "init_process_group", _init_process_group)
     if "USE_HUB_KERNELS" not in os.environ:  # or transformers, on seeing CUDA, downloads compiled kernels for it
         patches.set_item(os.environ, "USE_HUB_KERNELS", "NO")
-    patches.wrap(warnings, "_showwarnmsg", _show_warning)
+    patches.wrap(warnings, "_showwarnmsg", show_warning)
     for name in sys.modules.keys() & {*_WALLS, _COMPILER}:
         _patch_module(patches, sys.modules[name])
     finder = _OnImport(functools.partial(_patch_module, patches))

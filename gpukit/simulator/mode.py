@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from gpukit.simulator import activations, calls
 from gpukit.simulator.machine import machine
 from gpukit.simulator.tags import tag
+from gpukit.simulator.tracebacks import OPERATION_ERRORS, hide_own_frames
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -28,7 +29,7 @@ USUAL = 1  # with all operands on one device: run it, and tag the result
 USUAL_FOR_FLOATS = 2  # the same, unless CUDA may refuse the dtype
 
 _PLAIN = frozenset({int, float, bool, str, type(None), slice, type(...), torch.dtype, torch.Size, torch.memory_format})
-_SPECIAL_KEYWORDS = frozenset({"device", "generator", "pin_memory"})
+_SPECIAL_KEYWORDS = frozenset({"device", "generator", "out", "pin_memory"})
 _NO_TENSOR: Any = object()
 _UNUSUAL: Any = object()
 
@@ -67,61 +68,65 @@ class SimulatedGpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # This runs for every operation and attribute, so its common case is written out without calls.
         __tracebackhide__ = True
-        route = routes[func]
-        if route is not USUAL:
-            if route is UNTOUCHED:
+        try:
+            route = routes[func]
+            if route is not USUAL:
+                if route is UNTOUCHED:
+                    return func(*args, **kwargs) if kwargs else func(*args)
+                if route is not USUAL_FOR_FLOATS:
+                    return route(func, args, kwargs or {})  # type: ignore[operator]
+                if not (args and type(args[0]) is Tensor and args[0].dtype is torch.float32):
+                    return calls.run(func, args, kwargs or {})
+
+            gpu = _NO_TENSOR
+            try:
+                for value in args:
+                    kind = type(value)
+                    if kind is Tensor or kind is Parameter:
+                        here = value.untyped_storage()._gpukit.gpu
+                        if here is not gpu:
+                            gpu = here if gpu is _NO_TENSOR else _UNUSUAL
+                    elif kind not in _PLAIN:
+                        gpu = _shared_gpu(value, gpu) if kind is tuple or kind is list else _UNUSUAL
+                if kwargs:
+                    gpu = _shared_gpu(kwargs.values(), gpu) if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else _UNUSUAL
+            except (RuntimeError, AttributeError):  # a sparse or torch.func tensor has no storage to ask
+                gpu = _UNUSUAL
+            if gpu is None or gpu is _NO_TENSOR:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if route is not USUAL_FOR_FLOATS:
-                return route(func, args, kwargs or {})  # type: ignore[operator]
-            if not (args and type(args[0]) is Tensor and args[0].dtype is torch.float32):
+            if gpu is _UNUSUAL or machine.careful or _is_any_autocast_enabled():
                 return calls.run(func, args, kwargs or {})
 
-        gpu = _NO_TENSOR
-        try:
-            for value in args:
-                kind = type(value)
-                if kind is Tensor or kind is Parameter:
-                    here = value.untyped_storage()._gpukit.gpu
-                    if here is not gpu:
-                        gpu = here if gpu is _NO_TENSOR else _UNUSUAL
-                elif kind not in _PLAIN:
-                    gpu = _shared_gpu(value, gpu) if kind is tuple or kind is list else _UNUSUAL
-            if kwargs:
-                gpu = _shared_gpu(kwargs.values(), gpu) if _SPECIAL_KEYWORDS.isdisjoint(kwargs) else _UNUSUAL
-        except (RuntimeError, AttributeError):  # a sparse or torch.func tensor has no storage to ask
-            gpu = _UNUSUAL
-        if gpu is None or gpu is _NO_TENSOR:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        if gpu is _UNUSUAL or machine.careful or _is_any_autocast_enabled():
-            return calls.run(func, args, kwargs or {})
-
-        try:
-            result = func(*args, **kwargs) if kwargs else func(*args)
-        except (RuntimeError, TypeError) as error:
-            if not calls.differs_on_cuda(error):
-                raise
-        else:
-            if type(result) is Tensor and not (kwargs and "out" in kwargs):
+            try:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            except (RuntimeError, TypeError) as error:
+                if not calls.differs_on_cuda(error):
+                    raise
+                result = _UNUSUAL
+            if type(result) is Tensor:
                 try:
                     storage = result.untyped_storage()
                 except RuntimeError:
                     return tag(result, gpu)
-                if storage._gpukit.gpu is None:
+                if storage._gpukit.gpu is None:  # the rest is `gpu.allocate`, where no peak or limit is near
                     size = (storage.nbytes() + 511) & -512
                     released = gpu.freed.pop() if gpu.freed else 0
                     gpu.used -= released
-                    used = gpu.used + size
-                    if size and used <= gpu.mark:
-                        gpu.used = used
+                    if size and gpu.used + size <= gpu.mark:
+                        gpu.used += size
                         storage._gpukit = gpu.block(size)
                     else:
                         storage._gpukit = gpu.allocate(size)
+            elif result is _UNUSUAL:
+                return calls.run(func, args, kwargs or {})
             else:
                 tag(result, gpu)
             if machine.counting:
                 activations.count_saved(result, gpu)
             return result
-        return calls.run(func, args, kwargs or {})
+        except OPERATION_ERRORS as error:
+            hide_own_frames(error)
+            raise
 
 
 MODE = SimulatedGpu()

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+from gpukit.simulator.tracebacks import OPERATION_ERRORS, hide_own_frames
+
 _ABSENT = object()
 
 
@@ -32,7 +34,11 @@ class Patches:
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            return around(original, *args, **kwargs) if self._undo else original(*args, **kwargs)
+            try:
+                return around(original, *args, **kwargs) if self._undo else original(*args, **kwargs)
+            except OPERATION_ERRORS as error:
+                hide_own_frames(error)
+                raise
 
         self.set(owner, name, patched)
 

@@ -34,8 +34,8 @@ def _cap_real_gpus(settings: Settings | None, before: Settings | None) -> None:
     count = torch.cuda.device_count()
     if settings and settings.gpus > count:
         raise RuntimeError(
-            f"simulate(gpus={settings.gpus}): this machine has real CUDA with {count} GPU{'s' * (count != 1)}, and gpukit "
-            'adds no simulated ones. To simulate, start Python with CUDA_VISIBLE_DEVICES="".'
+            f"simulate(gpus={settings.gpus}): this machine has real CUDA with {count} GPU{'s' * (count != 1)}, "
+            'and gpukit adds no simulated ones. To simulate, start Python with CUDA_VISIBLE_DEVICES="".'
         )
     memory = settings.memory if settings else None
     if memory or (before and before.memory):

@@ -1,4 +1,4 @@
-"""Run a job in a forked child: CUDA errors are sticky, and nullcuda's meaningless values can crash a kernel's caller."""
+"""Run a job in a forked child: CUDA's errors are sticky, and nullcuda's meaningless values can crash a process."""
 
 import json
 import os

@@ -52,7 +52,7 @@ def _names():
         "torch": torch, "np": np, "nn": torch.nn, "F": torch.nn.functional, "copy": copy, "pickle": pickle,
         "rnn": torch.nn.utils.rnn, "data": torch.utils.data, "D": torch.distributions, "reloaded": _reloaded,
         "c": lambda *shape, **options: torch.ones(shape, **options),
-        "g": lambda *shape, **options: torch.ones(shape).cuda().to(options.get("dtype")).requires_grad_(options.get("requires_grad", False)),
+        "g": lambda *shape, requires_grad=False: torch.ones(shape).cuda().requires_grad_(requires_grad),
         "g1": lambda *shape: torch.ones(shape).to("cuda:1"),
         "ci": lambda *values: torch.tensor(values),
         "gi": lambda *values: torch.tensor(values).cuda(),

@@ -40,7 +40,8 @@ def test_running_out_is_recoverable():
         held = mebibytes(5)
         with pytest.raises(
             torch.OutOfMemoryError,
-            match=r"CUDA out of memory\. Tried to allocate 5\.00 MiB\. GPU 0 has a total capacity of 8\.00 MiB of which 3\.00 MiB is free",
+            match=r"CUDA out of memory\. Tried to allocate 5\.00 MiB\. GPU 0 has a total "
+            r"capacity of 8\.00 MiB of which 3\.00 MiB is free",
         ):
             held + 1
         assert torch.cuda.memory_allocated() == 5 * MIB
@@ -62,8 +63,7 @@ def test_running_out_is_recoverable():
 )
 def test_what_cannot_fit_is_refused_before_the_host_allocates_it(make):
     with gpukit.simulate(memory="64MiB"), torch.profiler.profile(profile_memory=True) as profile:
-        with pytest.raises(torch.OutOfMemoryError):
-            make()
+        pytest.raises(torch.OutOfMemoryError, make)
     assert max(event.cpu_memory_usage for event in profile.events()) < 64 * MIB
 
 

@@ -40,6 +40,7 @@ def test_rule(rule):
 def test_probe(probe):
     with gpukit.simulate(gpus=2):
         outcome = probe_outcome(probe["code"])
+        torch.set_default_device(None)
     if EXACT or outcome.startswith("ok"):
         assert outcome == probe["outcome"], probe["code"]
     else:
@@ -78,10 +79,9 @@ def test_an_allowed_mixed_call_takes_effect_once(gpu):
     assert (on_gpu.tolist(), on_cpu.tolist()) == ([-5, -5], [0, 1, 0])
 
 
-def test_the_error_is_plain_and_its_simulator_frames_are_hidden(gpu):
+def test_the_error_is_plain_and_its_traceback_does_not_mention_the_simulator(gpu):
     with pytest.raises(RuntimeError) as caught:
         torch.nn.Linear(2, 2)(torch.ones(1, 2, device=gpu))
     assert (type(caught.value), caught.value.__context__) == (RuntimeError, None)
     ours = [entry for entry in caught.traceback if Path(entry.path).is_relative_to(Path(gpukit.__file__).parent)]
-    assert 0 < len(ours) <= 2
-    assert all(entry.ishidden(caught) for entry in ours)
+    assert ours == []

@@ -24,7 +24,8 @@ def test_the_cuda_build_and_the_simulator_read_each_others_files(on_cuda_build, 
     ours, theirs = str(tmp_path / "simulated.pt"), str(tmp_path / "cuda.pt")
     with gpukit.simulate():
         torch.save(torch.tensor([1.0, 2.0], device="cuda"), ours)
-    code = f"import torch; t = torch.load({ours!r}); print(t.device, t.tolist()); torch.save([t, torch.cuda.get_rng_state()], {theirs!r})"
+    code = f"import torch; t = torch.load({ours!r}); print(t.device, t.tolist()); "
+    code += f"torch.save([t, torch.cuda.get_rng_state()], {theirs!r})"
     assert on_cuda_build("-c", code) == "cuda:0 [1.0, 2.0]\n"
     with gpukit.simulate():
         tensor, random_state = torch.load(theirs)

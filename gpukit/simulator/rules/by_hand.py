@@ -65,7 +65,8 @@ def _masked_fill(call: Call) -> None:
         raise Refused("masked_fill_: Expected inputs to be on same device")
     if place(target) != place(mask):
         raise Refused(
-            f"expected self and mask to be on the same device, but got mask on {place(mask)} and self on {place(target)}"
+            "expected self and mask to be on the same device, "
+            f"but got mask on {place(mask)} and self on {place(target)}"
         )
 
 

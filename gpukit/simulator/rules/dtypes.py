@@ -49,7 +49,8 @@ _REACHING = re.compile(
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _CUDA_ONLY: dict[str, dict[torch.dtype, torch.dtype]] = {
     "histc": dict.fromkeys(_SIGNED | {torch.uint8}, torch.float64),
-    **dict.fromkeys(("abs", "softsign"), {torch.bool: torch.uint8}),
+    "abs": {torch.bool: torch.uint8},
+    "softsign": {torch.bool: torch.uint8},
     "trace": {torch.bool: torch.int64, **_WIDER},
 }
 _CUDA_HALVES = re.compile(

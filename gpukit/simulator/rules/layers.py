@@ -66,8 +66,9 @@ def _batch_norm(call: Call) -> None:
     generated(call, "wrapper_CUDA__cudnn_batch_norm")
     if given.dtype not in (torch.float16, weight.dtype):
         raise Refused(
-            "Expected tensor for argument #1 'input' to have the same type as tensor for argument #2 'weight'; but type "
-            f"{_type(given)} does not equal {_type(weight)} (while checking arguments for cudnn_batch_norm)"
+            "Expected tensor for argument #1 'input' to have the same type as tensor for argument #2 'weight'; "
+            f"but type {_type(given)} does not equal {_type(weight)} "
+            "(while checking arguments for cudnn_batch_norm)"
         )
 
 

@@ -14,6 +14,8 @@ _PRODUCTS = {
 
 
 def check(name: str, operands: list[Tensor]) -> None:
+    if name.startswith("_nested"):  # these take sequence lengths on the CPU, and a placeholder on the meta device
+        return
     places = [str(device_of(tensor)) for tensor in operands]
     layouts = {tensor.layout for tensor in operands} - {torch.strided}
     backend = "SparseCUDA" if torch.sparse_coo in layouts else "SparseCsrCUDA"
@@ -29,7 +31,7 @@ def check(name: str, operands: list[Tensor]) -> None:
     home = next(here for here in places if here.startswith("cuda"))
     for tensor, here in zip(operands, places, strict=False):
         if here == "meta":
-            if not name.endswith("_") and not name.startswith("_"):  # private operators take meta placeholders
+            if not name.endswith("_"):
                 raise Refused(f"Tensor on device meta is not on the expected device {home}!")
         elif here != home and (here != "cpu" or tensor.dim()):
             raise Refused(f"{SAME_DEVICE}found at least two devices, {home} and {here}!")
