@@ -61,6 +61,14 @@ def bindings(name: str, at: Expr) -> Iterator[Binding]:
         yield from _global(name, at, at.program.moment(at))
 
 
+def carried(name: str, at: Expr) -> Iterator[Binding]:
+    """Bindings further down a loop around an expression, which reach it on the next turn."""
+    loops = [each for each in at.unit.ancestors(at.node) if isinstance(each, ast.For | ast.While)]
+    for held_from, node in _stores(name, at.unit, at.scope.function):
+        if held_from > start(at.node) and isinstance(node, ast.Name) and any(holds(loop, node) for loop in loops):
+            yield binding_of(at.at(node))
+
+
 def is_current(name: str, at: Expr) -> bool:
     """Whether the name's live value is the one that it has at this expression."""
     scope = at.scope

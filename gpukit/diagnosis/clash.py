@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def operands(site: Expr) -> list[Expr]:
     found: list[Expr]
     if isinstance(node, ast.Call):
         function, owner = site.at(node.func), values.receiver(site)
-        is_object = owner and not is_model(value(function)) and not is_a(value(owner), type, type(ast))
+        is_object = owner and not is_model(value(function)) and not is_a(value(owner), type, ModuleType)
         first = (
             owner if is_object else function if is_model(value(function)) or isinstance(node.func, ast.Call) else None
         )
@@ -70,7 +71,8 @@ def operands(site: Expr) -> list[Expr]:
             found.append(site.at(statement.value))
     opened = []
     for each in found:
-        opened += [each.at(item) for item in each.node.elts] if isinstance(each.node, ast.List | ast.Tuple) else [each]
+        items = each.node.values if isinstance(each.node, ast.Dict) else getattr(each.node, "elts", [each.node])
+        opened += [each.at(item) for item in items]
     return [each for each in opened if not live.is_plain(value(each)) and not isinstance(each.node, ast.Lambda)]
 
 

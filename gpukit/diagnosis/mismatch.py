@@ -10,7 +10,7 @@ from gpukit.diagnosis.causes import ineffective, layers, missed, optimizers, ret
 from gpukit.diagnosis.clash import Clash
 from gpukit.diagnosis.findings import Finding, Kind, culprit_of, label, listed, short
 from gpukit.diagnosis.live import CPU
-from gpukit.diagnosis.scopes import Expr, Program
+from gpukit.diagnosis.scopes import Expr, Program, Scope
 from gpukit.diagnosis.trail import follow, passed_from
 from gpukit.diagnosis.values import devices, value
 from gpukit.diagnosis.vocabulary import LENGTHS
@@ -50,10 +50,14 @@ def explain(program: Program, message: str) -> Finding | None:
     clash = clashes.clash_at(site, *pair)
     if called_name(site.node) in ("backward", "grad") and (clash is None or pair[0] not in devices(clash.use)):
         clash = _in_forward_pass(site, *pair)
+    if clash is None or pair[0] not in devices(clash.use):
+        clash = _from_callback(site, *pair) or clash
     if clash is None:
         return _unexplained(site, *pair)
     if clash.device != CPU:
         clash = clashes.between_gpus(clash)
+    elif (other := clashes.flipped(clash)) and (finding := tensors.hard_coded(other, clash)):
+        return _completed(finding, other)
     elif (why := _reason_to_stay(clash)) and (other := clashes.flipped(clash)):
         return _completed(tensors.left_on_gpu(other, why), other)
     finding = _cause(returned.past_offloaded(clash))
@@ -83,9 +87,8 @@ def _completed(finding: Finding, clash: Clash) -> Finding:
             short(passed_from(trail).name if trail[0].is_named else clash.other.text), clash.expected
         )
     other = f"`{counterpart.name}`" if counterpart and counterpart.name != finding.name else "the rest"
-    verb = "says" if finding.kind == Kind.REMEMBERED_DEVICE and "device" in finding.name.lower() else "is on"
-    message = f"Device mismatch: `{short(finding.name)}` {verb} {clash.device}, but {other} is on {clash.expected}."
-    site = clash.use if clash.site == clash.program.site else clash.program.site
+    message = f"Device mismatch: `{short(finding.name)}` is on {clash.device}, but {other} is on {clash.expected}."
+    site = clash.use if clash.site == clash.program.site and clash.use.scope is clash.site.scope else clash.program.site
     return replace(
         finding, message=message, site=site, device=clash.device, expected=clash.expected, counterpart=counterpart
     )
@@ -102,6 +105,21 @@ def _unexplained(site: Expr, device: str, expected: str) -> Finding:
         message=f"Device mismatch inside `{short(function)}`: one tensor is on {device}, and another is on {expected}.",
         site=site,
     )
+
+
+def _from_callback(site: Expr, device: str, expected: str) -> Clash | None:
+    """A solver or another library may have tripped over what one of the user's functions returned to it."""
+    for given in values.arguments(site) if isinstance(site.node, ast.Call) else ():
+        function = value(given)
+        method = live.attribute(function, "forward" if live.is_model(function) else "__call__")
+        scope = site.program.enter(getattr(method, "__func__", function), receiver=function)
+        if isinstance(given.node, ast.Lambda):
+            scope = Scope(site.program, site.unit, given.node, site.scope.globals)
+        for result in values.results(scope)[0] if scope else ():
+            if scope and devices(result) == {device}:
+                scope.caller = site
+                return Clash(site, follow(result, device), device, expected, clashes.on(site, expected, device))
+    return None
 
 
 def _in_forward_pass(site: Expr, device: str, expected: str) -> Clash | None:
@@ -194,7 +212,7 @@ def _is_strict(site: Expr) -> bool:
 
 
 def _is_whole(site: Expr) -> bool:
-    """Whether a user's module surely needs its input beside its weights: it has one device, and moves nothing itself."""
+    """Whether a user's module needs its input beside its weights: it moves nothing itself."""
     scope = values.entered(site)
     assert scope and scope.function
     moves_input = any(called_name(node) in ("to", "cuda", "cpu", "numpy") for node in ast.walk(scope.function))

@@ -13,15 +13,16 @@ import torch
 from gpukit.diagnosis import live, usage, values
 from gpukit.diagnosis import vocabulary as words
 from gpukit.diagnosis.bindings import Binding, uses
-from gpukit.diagnosis.live import ANY, is_data, is_model
+from gpukit.diagnosis.live import is_data, is_model
+from gpukit.diagnosis.rewrites import born_on, can_move, moved
 from gpukit.diagnosis.scopes import SEARCHED_CELLS, Expr
-from gpukit.diagnosis.spelling import Target, imported, target
+from gpukit.diagnosis.spelling import Target, target, was_called_before
 from gpukit.diagnosis.trail import Step, Trail, follow
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import class_attribute, is_a
+from gpukit.placement.looking import is_a
 from gpukit.source import patches
 from gpukit.source.patches import Patch
-from gpukit.source.units import called_name, keyword
+from gpukit.source.units import called_name
 
 _LITERALS = ast.Tuple | ast.List | ast.Dict | ast.ListComp | ast.DictComp
 
@@ -131,6 +132,8 @@ def disturbed(step: Step, covered: frozenset[ast.stmt]) -> bool:
     for count, use in enumerate(uses(step.binding)):
         if count > SEARCHED_CELLS:
             return True
+        if use.scope.now and use.scope is not step.binding.target.scope and was_called_before(use):
+            return True
         if use.statement in covered and not usage.needs_host(use):
             continue
         if is_model(step.value):
@@ -160,10 +163,8 @@ def _options(trail: Trail, index: int, request: Request, *, crossed: bool) -> li
             found.append((Move(index, changes, how, is_birth=True), to))
     binding = step.binding
     if binding and not step.holder and not is_leaf and isinstance(expr.node, ast.Name):
-        if (crossed and (rebound := _rebind(step, binding, request))) or (
-            not crossed and (rebound := _rebind_late(step, binding, request))
-        ):
-            found.append(rebound)
+        rebound = (_rebind if crossed else _rebind_late)(step, binding, request)
+        found += [rebound] if rebound else []
     entry = before.binding if before and before.binding else None
     is_listed = before is not None and isinstance(before.expr.node, _LITERALS) and is_model(step.value)
     is_stored = is_listed or (entry is not None and entry.how not in ("argument", "default"))
@@ -177,7 +178,10 @@ def _options(trail: Trail, index: int, request: Request, *, crossed: bool) -> li
         or (entry and entry.how == "default")
     ):
         return found
-    if is_data(step.value) and values.devices(expr) == {request.expected}:
+    is_there = is_data(step.value) and values.devices(expr) == {request.expected}
+    if is_there or any(
+        values.destination(each.expr) == request.expected for each in trail[index:] if is_model(each.value)
+    ):
         return found
     is_temporary = not isinstance(expr.node, ast.Name | ast.Attribute | ast.Subscript)
     if (is_stored and is_leaf) or (mutated and not (is_stored and is_temporary)):
@@ -207,38 +211,6 @@ def _is_shared(trail: Trail) -> bool:
                 if is_other and (usage.needs_host(call) or (usage.ran(call) and not usage.is_harmless(call))):
                     return True
     return False
-
-
-def born_on(factory: Expr, to: Target) -> list[Patch]:
-    """Make a factory put its tensor on a device."""
-    unit, node = factory.unit, factory.node
-    assert isinstance(node, ast.Call)
-    name = called_name(node)
-    if name in words.FACTORIES and not keyword(node, "generator") and not keyword(node, "pin_memory"):
-        return patches.set_keyword(unit, node, "device", to.text) if all(k.arg for k in node.keywords) else []
-    return [] if keyword(node, "requires_grad") else patches.append(unit, node, to.move)
-
-
-def can_move(held: Any) -> bool:
-    """Whether a value has a `.to()`."""
-    return is_data(held) or is_model(held) or class_attribute(type(held), "to") is not None
-
-
-def moved(name: str, held: Any, to: Target) -> str | None:
-    """An expression for a tensor or a flat container of them, moved."""
-    if can_move(held):
-        return name + to.move
-    items = list((live.entries(held) or {}).values())
-    if not any(map(is_data, items)) or any(live.entries(each) and not live.is_plain(each) for each in items):
-        return None
-    one, key = ("v", "k") if name not in ("v", "k") and not to.text.startswith(("v.", "k.")) else ("item", "key")
-    each = one + to.move
-    if not all(map(is_data, items)):
-        each += f' if hasattr({one}, "to") else {one}'
-    if type(held) is dict:
-        return f"{{{key}: {each} for {key}, {one} in {name}.items()}}"
-    forms = {list: "[{}]", live.Many: "[{}]", tuple: "tuple({})"}
-    return forms[type(held)].format(f"{each} for {one} in {name}") if type(held) in forms else None
 
 
 def _rebind(step: Step, binding: Binding, request: Request) -> tuple[Move, Target] | None:
@@ -309,22 +281,3 @@ def _rebind_late(step: Step, binding: Binding, request: Request) -> tuple[Move, 
     if text is None:
         return None
     return Move(0, [patches.insert_before(use.unit, statement, f"{name} = {text}")], "before it is used here"), to
-
-
-def to_host(expr: Expr, held: Any = live.UNKNOWN, *, detach: bool = False) -> list[Patch]:
-    """Bring a tensor, or a flat container of them, to the CPU where it is used."""
-    held = value(expr) if held is live.UNKNOWN else held
-    method = ".detach().cpu()" if detach else ".cpu()"
-    if is_data(held) or held is live.UNKNOWN:
-        return patches.append(expr.unit, expr.node, method)
-    if isinstance(expr.node, ast.List | ast.Tuple):
-        items = [expr.at(each) for each in expr.node.elts]
-        return [patch for each in items if values.devices(each) - {live.CPU} for patch in to_host(each, detach=detach)]
-    if isinstance(expr.node, ast.ListComp):
-        return to_host(expr.at(expr.node.elt), live.item(held, ANY), detach=detach)
-    text = moved(expr.text, held, Target('"cpu"', method=method))
-    return [patches.replace(expr.unit, expr.node, text)] if text else []
-
-
-def torch_name(at: Expr) -> str:
-    return imported(at, torch) or "torch"

@@ -21,10 +21,10 @@ def move_of(model: Any, near: Expr, device: str) -> Expr | None:
     for name in ("to", "cuda"):
         for call in program.calls(name, near.scope):
             moved = value(unchained(call))
-            if is_module(moved) and values.destination(call) == device and program.has_run(call, loops=True):
-                if any(id(each.value) in wanted for each in program.tensors(moved)):
-                    found.append(call)
-                    break
+            is_move = is_module(moved) and values.destination(call) == device and program.has_run(call, loops=True)
+            if is_move and any(id(each.value) in wanted for each in program.tensors(moved)):
+                found.append(call)
+                break
     return max(found, key=program.moment, default=None)
 
 

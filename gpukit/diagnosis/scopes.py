@@ -14,7 +14,7 @@ import torch
 
 from gpukit.diagnosis import live
 from gpukit.diagnosis.live import Guess, Many
-from gpukit.placement.looking import is_module, is_tensor
+from gpukit.placement.looking import is_module, is_tensor, type_name
 from gpukit.placement.walker import Found, Limits, walk
 from gpukit.report import Place
 from gpukit.source import frames
@@ -267,7 +267,7 @@ class Program:
         if name and name != "forward" and depth < 2:
             for _, call in zip(range(6), self.calls(name, self.top(unit, variables), depth + 1), strict=False):
                 if all(scope.caller != call for scope in found):
-                    found.append(bind(Scope(self, unit, function, variables), call))
+                    found.append(_with_object(bind(Scope(self, unit, function, variables), call), name))
         for scope in found or [Scope(self, unit, function, variables)]:
             yield Expr(node, scope)
 
@@ -293,6 +293,16 @@ class Program:
             return set()
         self.tensors(value)
         return self._found[id(value)][2]
+
+
+def _with_object(scope: Scope, class_name: str) -> Scope:
+    """Give an `__init__` that has returned its `self`, where the call stored that in a global."""
+    assert scope.caller
+    targets = getattr(scope.caller.statement, "targets", [None])
+    made = scope.globals.get(getattr(targets[0], "id", "")) if scope.caller.scope.function is None else None
+    if scope.name == "__init__" and scope.receiver and type_name(made) == class_name:
+        scope.locals = {scope.receiver: made}
+    return scope
 
 
 def outermost(expr: Expr) -> Expr:

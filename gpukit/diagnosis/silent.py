@@ -19,6 +19,8 @@ from gpukit.placement.parts import is_optimizer
 from gpukit.report import Counterpart, Report
 from gpukit.source import frames, patches, record
 
+# Offloading: gradients are handed from the working copy to the one that the optimizer holds.
+_COPIES_GRADIENTS = r"\._?grad(\.data)?(\s*\+?=\s*(?!=|\s|None)|\.(copy|add)_)"
 _WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -155,7 +157,7 @@ def _idle(name: str, optimizer: Any, end: Expr, words: set[str], everything: boo
         return None
     calls = (call for call in program.calls("step", end.scope) if usage.ran(call))
     step = next((call for call in calls if (on := values.receiver(call)) and values.value(on) is optimizer), None)
-    if step is None or _runs_own_model(own[0], step):
+    if step is None or _runs_own_model(own[0], step) or any(program.mentioning(_COPIES_GRADIENTS, end.scope)):
         return None
     shapes = [looking.facts(each).shape for each in own]
     for twin_name in sorted(words):
@@ -198,14 +200,12 @@ def _idle_finding(name: str, step: Expr, twin: str, ours: Any, theirs: Any, end:
             statement, top = source.at(source.statement), outermost(step)
             text = statement.text.replace(f"{old.id}.parameters", f"{twin}.parameters")
             is_unused = all(
-                usage.ran(use) and program.moment(use) > program.moment(twin_made.target)
+                not use.scope.function and program.moment(use) > program.moment(twin_made.target)
                 for use in ordering.readings(statement)
             )
-            if is_unused and twin_made.target.scope.function is None and top.scope.function is None:
-                changes = [
-                    patches.delete(source.unit, source.statement),
-                    patches.insert_after(twin_made.target.unit, twin_made.target.statement, text),
-                ]
+            if twin_made.target.scope.function is None and top.scope.function is None:
+                changes = [patches.insert_after(twin_made.target.unit, twin_made.target.statement, text)]
+                changes += [patches.delete(source.unit, source.statement)] * is_unused
     return Finding(
         Kind.IDLE_OPTIMIZER,
         name,

@@ -10,7 +10,6 @@ import torch
 
 from gpukit.diagnosis import live, values
 from gpukit.diagnosis.bindings import bindings, is_local, parameters
-from gpukit.diagnosis.live import CPU
 from gpukit.diagnosis.scopes import Expr
 from gpukit.placement.looking import is_a, is_module
 from gpukit.source.units import holds
@@ -37,8 +36,6 @@ class Target:
 
 def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bool = False) -> Target:
     """The user's own variable for a device, or a neighbour's `.device`, which comes first if `neighbourly`."""
-    if device == CPU:
-        return Target('"cpu"', literal=True, method=".cpu()")
     scope = at.scope
     variables = _variables(at, device)
     local = [name for name in variables if is_local(name, scope)]
@@ -46,7 +43,7 @@ def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bo
     if chosen := [name for name in local if name in usable]:
         return Target(chosen[0], follows=True)
     neighbours = _neighbours(at, device, beside)
-    if scope.function and (neighbourly or _was_called_before(at)) and (neighbour := next(neighbours, None)):
+    if scope.function and (neighbourly or was_called_before(at)) and (neighbour := next(neighbours, None)):
         return Target(neighbour, follows=True)
     if found := next(iter(usable), None) or next(_dotted(at, device), None):
         return Target(found)
@@ -58,7 +55,7 @@ def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bo
     return Target(text, literal=True, early=bool(variables) or is_above, method=".cuda()" if uses_cuda else "")
 
 
-def _was_called_before(at: Expr) -> bool:
+def was_called_before(at: Expr) -> bool:
     """A function that worked earlier may have worked on the CPU, and has to go on doing so."""
     scope, program = at.scope, at.program
     others = (call for call in program.calls(scope.name, scope) if scope.name and call != scope.caller)

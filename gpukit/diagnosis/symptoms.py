@@ -25,7 +25,8 @@ _MISMATCH = (
     r"(?i)same device|two devices|on (a )?different devices?|expected device|too many CPU scalars|CPU Scalar support"
     r"|Input type \(.*\) and (weight|bias) type|must have its parameters and buffers on device"
     r"|assign a gradient (with device type|located on)|Placeholder storage has not been allocated"
-    r"|is on \w+(:\d+)?,? but expected (it to be )?on|Expected object of (device type|backend)|not on the expected device"
+    r"|is on \w+(:\d+)?,? but expected (it to be )?on|Expected object of (device type|backend)"
+    r"|not on the expected device"
     r"|to be on (the )?(cuda|gpu|mps)|mps tensor.*(cpu|expected)|Passed CPU tensor to MPS"
 )
 # The first match decides. Where the text alone proves a device mistake, a kind stands by in case no cause is found.
@@ -61,7 +62,8 @@ _SYMPTOMS: tuple[tuple[type[BaseException], str, Cause, Kind | None], ...] = (
     (RuntimeError, r"Attempting to deserialize object on (a )?CUDA device", machine.checkpoint, Kind.CUDA_CHECKPOINT),
     (
         Exception,
-        r"not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available|torch\.cuda\.\w+ not available|Cannot initialize CUDA without",
+        r"not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
+        r"|torch\.cuda\.\w+ not available|Cannot initialize CUDA without",
         machine.no_cuda,
         Kind.NO_CUDA,
     ),

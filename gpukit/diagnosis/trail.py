@@ -4,13 +4,15 @@ import ast
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from gpukit.diagnosis import live, values
 from gpukit.diagnosis import vocabulary as words
-from gpukit.diagnosis.bindings import Binding, Path, parameters
+from gpukit.diagnosis.bindings import Binding, Path, carried, parameters
 from gpukit.diagnosis.holders import Holder, fillers, holder
 from gpukit.diagnosis.live import ANY, CPU, UNKNOWN, is_data, is_model
+from gpukit.diagnosis.operations import select
 from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.values import devices, value
 from gpukit.placement import looking
@@ -83,7 +85,7 @@ class _Tracer:
         return tuple(steps)
 
     def is_wrong(self, expr: Expr, path: Path = ()) -> bool:
-        return self.device in expr.program.devices(values.select(value(expr), path))
+        return self.device in expr.program.devices(select(value(expr), path))
 
     def previous(self, step: Step) -> _Next:
         node, expr, path = step.expr.node, step.expr, step.path
@@ -130,14 +132,19 @@ class _Tracer:
         expr = step.expr
         for binding in values.taken(name, expr):
             source, path = binding.source, (*binding.path, *step.path)
-            found = expr.program.devices(values.select(value(source), path)) if source else set()
+            found = expr.program.devices(select(value(source), path)) if source else set()
             is_conditional = any(
                 isinstance(each, ast.If) for each in binding.target.unit.ancestors(binding.target.node)
             )
             if found and self.device not in found and is_conditional and not is_model(step.value):
                 continue  # had it run, the value would be elsewhere
+            if found and self.device not in found and is_data(step.value):
+                later = (each for each in carried(name, expr) if each.source and self.is_wrong(each.source, each.path))
+                binding = next(later, binding)
+                source, path = binding.source, (*binding.path, *step.path)
             step = replace(step, binding=binding)
-            if binding.how == "argument" and source is None:
+            is_relayed = source is not None and looking.is_module(step.value) and type(value(source)) is FunctionType
+            if binding.how == "argument" and (source is None or is_relayed):
                 return self.handed_over(step)
             if source and _is_empty(source.node):
                 return self.filled(step)
@@ -228,6 +235,8 @@ class _Tracer:
         held = value(owner) if owner else UNKNOWN
         if owner and is_model(held) and name in words.CHAINING and values.destination(expr) != self.device:
             return step, owner, ()
+        if name == "deepcopy" and given and not is_model(step.value):
+            return step, given[0], path
         if values.destination(expr) is not None or values.is_factory(expr) or name in ("deepcopy", "load"):
             return step, None, ()
         if values.device_argument(expr) and not values.entered(expr):
@@ -247,7 +256,7 @@ class _Tracer:
         if owner and (devices(owner) or held is UNKNOWN) and not is_model(function):
             return step, owner, ()
         if is_model(function) or re.match(r"torch(?!\.utils)", live.package(function)):
-            tensors = [each for each in given if self.is_wrong(each) and not is_model(values.select(value(each), ()))]
+            tensors = [each for each in given if self.is_wrong(each) and not is_model(select(value(each), ()))]
             is_built = looking.is_a(function, type) and is_model(step.value)
             if is_built and not any(is_data(value(each)) for each in tensors):
                 return step, None, ()

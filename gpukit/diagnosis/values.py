@@ -6,19 +6,19 @@ Nothing is run. A temporary becomes a `Guess`, which knows its device and little
 import ast
 import builtins
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from gpukit.diagnosis import live
 from gpukit.diagnosis import vocabulary as words
-from gpukit.diagnosis.bindings import Binding, Path, bindings, in_comprehension, is_current, is_local
+from gpukit.diagnosis.bindings import Binding, bindings, in_comprehension, is_current, is_local
 from gpukit.diagnosis.live import ANY, CPU, PLAIN, UNKNOWN, Guess, Many, Mark, is_data, is_model
+from gpukit.diagnosis.operations import combined, library_call, select
 from gpukit.diagnosis.scopes import Expr, Scope, bind
 from gpukit.placement import looking
 from gpukit.placement.looking import is_a, is_module, is_tensor
-from gpukit.placement.parts import is_loader
 from gpukit.source.units import Function, called_name, holds, keyword
 
 _CALL_DEPTH = 4
@@ -36,22 +36,6 @@ def value(expr: Expr) -> Any:
 
 def devices(expr: Expr) -> set[str]:
     return expr.program.devices(value(expr))
-
-
-def select(whole: Any, path: Path) -> Any:
-    """The item that a path leads to."""
-    for key in path:
-        whole = _batch(whole) if is_loader(whole) else live.item(whole, key)
-    return whole
-
-
-def _batch(loader: Any) -> Any:
-    tensors = live.attribute(live.attribute(loader, "dataset"), "tensors")
-    is_default = live.package(live.attribute(loader, "collate_fn")).startswith("torch")
-    is_stock = type(loader) is torch.utils.data.DataLoader
-    if type(tensors) is tuple and is_default and is_stock and all(map(is_tensor, tensors)):
-        return [Guess(live.device(each)) for each in tensors]
-    return UNKNOWN
 
 
 def taken(name: str, at: Expr) -> Iterator[Binding]:
@@ -84,7 +68,7 @@ def named(name: str, at: Expr) -> Any:
         return scope.inner[name] if name in scope.inner else _bound(loop)
     held = scope.locals if name in scope.locals or is_local(name, scope) else scope.globals
     found = held.get(name, UNKNOWN)
-    if found is not UNKNOWN and (is_a(found, type, type(ast)) or is_current(name, at)):
+    if found is not UNKNOWN and (is_a(found, type, ModuleType) or is_current(name, at)):
         return found
     binding = next(taken(name, at), None)
     if binding is None:
@@ -115,23 +99,6 @@ def unchained(expr: Expr) -> Expr:
 
 def _bound(binding: Binding) -> Any:
     return select(value(binding.source), binding.path) if binding.source else UNKNOWN
-
-
-def combined(values: list[Any], expr: Expr, *, scalar: bool | None = None) -> Any:
-    """The result of an operator: on its operands' device, for which CPU scalars do not count."""
-    deciding = [each for each in values if not live.is_scalar(each) or live.device(each) != CPU] or values
-    found = sorted(set().union(*map(expr.program.devices, deciding)) or set().union(*map(expr.program.devices, values)))
-    if (
-        found == [CPU]
-        and UNKNOWN in [each for each in values if type(each) is Mark]
-        and not any(is_data(each) and not live.is_scalar(each) for each in values)
-    ):
-        return UNKNOWN
-    if not found:
-        return PLAIN if all(map(live.is_plain, values)) else UNKNOWN
-    if scalar is None:
-        scalar = all(live.is_scalar(each) or live.is_plain(each) for each in values)
-    return Guess(found[-1], scalar)
 
 
 def arguments(call: Expr) -> list[Expr]:
@@ -207,7 +174,7 @@ def entered(call: Expr) -> Scope | None:
     if running or call.scope.depth >= _CALL_DEPTH:
         return running
     if call not in program.entered:
-        if not is_a(function, type, MethodType, type(live.item)) and type(live.unwrapped(function)) is type(function):
+        if not is_a(function, type, MethodType, FunctionType) and type(live.unwrapped(function)) is type(function):
             function = live.attribute(function, "forward" if is_module(function) else "__call__")
         if type(function) is MethodType:
             scope = program.enter(function.__func__, call, function.__self__)
@@ -248,11 +215,11 @@ def _call(expr: Expr, node: ast.Call) -> Any:
             return Guess(legacy[1])
         given = device_argument(expr)
         default = CPU if name in words.HOST_FACTORIES else live.default_device()
-        where = live.as_device(value(given)) if given and value(given) is not None else default
+        chosen = live.as_device(value(given)) if given and value(given) is not None else default
         scalar = name == "tensor" and bool(node.args) and type(value(expr.at(node.args[0]))) in (int, float)
-        return Guess(where, scalar) if where else UNKNOWN
-    if is_model(function) and expr.program.has_run(expr) is False and len(expr.program.devices(function)) == 1:
-        return Guess(*expr.program.devices(function))
+        return Guess(chosen, scalar) if chosen else UNKNOWN
+    if is_model(function) and not expr.program.has_run(expr) and len(expr.program.devices(function)) == 1:
+        return Guess(min(expr.program.devices(function)))
     if scope := entered(expr):
         exits, yields = results(scope)
         known = [each for each in map(value, exits) if each is not UNKNOWN and each is not None]
@@ -261,8 +228,9 @@ def _call(expr: Expr, node: ast.Call) -> Any:
     given_values = [value(each) for each in arguments(expr)]
     if is_model(function):
         is_loss = "Loss" in looking.type_name(function)
-        return combined([function] if expr.program.devices(function) else given_values, expr, scalar=is_loss)
-    return _library_call(expr, name, function, given_values)
+        return combined([function] if expr.program.devices(function) else given_values, expr.program, scalar=is_loss)
+    where = device_argument(expr)
+    return library_call(name, function, given_values, value(where) if where else None, expr.program)
 
 
 def _method(expr: Expr, name: str, held: Any) -> Any:
@@ -275,7 +243,7 @@ def _method(expr: Expr, name: str, held: Any) -> Any:
         if name == "state_dict":
             return {ANY: live.item(found, ANY)}
         return Many((PLAIN, each) for each in found) if name.startswith("named_") else found
-    if target is not None and not is_a(held, type(ast)):
+    if target is not None and not is_a(held, ModuleType):
         return Guess(target, live.is_scalar(held)) if type(target) is str else UNKNOWN
     if is_data(held):
         given = [value(each) for each in arguments(expr)]
@@ -286,53 +254,15 @@ def _method(expr: Expr, name: str, held: Any) -> Any:
         if name in words.REDUCTIONS and not given:
             return Guess(live.device(held), scalar=True)
         keeps_shape = not name.startswith(("view", "reshape", "expand", "repeat", "unsqueeze", "new", "flatten"))
-        return combined([held, *filter(is_data, given)], expr, scalar=None if keeps_shape else False)
+        return combined([held, *filter(is_data, given)], expr.program, scalar=None if keeps_shape else False)
     if live.is_keyed(held) and name in ("values", "items", "get", "pop", "copy"):
         items = live.entries(held) or {}
         if name in ("get", "pop"):
             return live.item(held, value(arguments(expr)[0])) if arguments(expr) else UNKNOWN
         return held if name == "copy" else Many(items.values() if name == "values" else items.items())
     if is_a(held, torch.distributions.Distribution) or (type(held) is Many and name in ("sample", "rsample")):
-        return combined([held], expr, scalar=False)
+        return combined([held], expr.program, scalar=False)
     return PLAIN if held is PLAIN or live.package(held).startswith(("numpy", "math")) else None
-
-
-def _library_call(expr: Expr, name: str, function: Any, given: list[Any]) -> Any:
-    first, home = given[0] if given else UNKNOWN, live.package(function)
-    if function is torch.device:
-        text = ":".join(str(each) for each in given if type(each) in (str, int) or is_a(each, torch.device))
-        return live.as_device(first if type(first) is int else text) or UNKNOWN
-    if name == "is_available" and home.startswith("torch.cuda"):
-        return True if torch.cuda.is_initialized() else UNKNOWN
-    if name in ("deepcopy", "copy"):
-        found = expr.program.devices(first)
-        return (
-            Guess(*found, module=is_model(first)) if len(found) == 1 and (is_model(first) or is_data(first)) else first
-        )
-    if is_a(function, type) and type.__subclasscheck__(torch.nn.Module, function):
-        where = device_argument(expr)
-        inherited = sorted(set().union(*(expr.program.devices(each) for each in given if is_model(each))))
-        chosen = live.as_device(value(where)) if where else inherited[-1] if inherited else live.default_device()
-        return Guess(chosen, module=True) if chosen else UNKNOWN
-    if home.startswith("torch.distributions"):
-        return Many([Guess(each) for each in set().union(*map(expr.program.devices, given)) or {CPU}])
-    if home.startswith("torch") and not home.startswith(("torch.utils", "torch.optim", "torch.serialization")):
-        if where := device_argument(expr):
-            return Guess(chosen) if (chosen := live.as_device(value(where))) else UNKNOWN
-        scalar = (name in words.REDUCTIONS and len(given) == 1) or name.endswith(("loss", "entropy"))
-        result = combined(given[:1] if name.endswith("_like") else given, expr, scalar=scalar)
-        return UNKNOWN if result is PLAIN else result
-    if name in words.SAME_ITEMS:
-        return first
-    if name == "enumerate":
-        return Many([(PLAIN, select(first, (ANY,)))])
-    if name == "zip":
-        return Many([tuple(select(each, (ANY,)) for each in given)])
-    if name in ("next", "sum", "max", "min") and len(given) == 1:
-        return select(first, (ANY,))
-    if name == "getattr" and len(given) > 1 and type(given[1]) is str:
-        return live.attribute(first, given[1])
-    return PLAIN if name in words.NUMERIC or home.startswith(("numpy", "math")) else UNKNOWN
 
 
 def _attribute(expr: Expr, node: ast.Attribute) -> Any:
@@ -385,14 +315,14 @@ def _compare(expr: Expr, node: ast.Compare) -> Any:
         return (left is None) == (kind is ast.Is)
     if kind in (ast.Eq, ast.NotEq) and type(left) is str and type(right) is str:
         return (left == right) == (kind is ast.Eq)
-    return combined([left, right], expr) if kind not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) else PLAIN
+    return combined([left, right], expr.program) if kind not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) else PLAIN
 
 
 def _unary(expr: Expr, node: ast.UnaryOp) -> Any:
     operand = value(expr.at(node.operand))
     if isinstance(node.op, ast.Not):
         return not operand if type(operand) is bool else PLAIN
-    return -operand if type(operand) is int and isinstance(node.op, ast.USub) else combined([operand], expr)
+    return -operand if type(operand) is int and isinstance(node.op, ast.USub) else combined([operand], expr.program)
 
 
 def _formatted(expr: Expr, node: ast.JoinedStr) -> Any:
@@ -404,7 +334,7 @@ def _binary(expr: Expr, node: ast.BinOp) -> Any:
     sides = [value(expr.at(node.left)), value(expr.at(node.right))]
     if lists := [side for side in sides if type(side) in (list, tuple, Many)]:
         return Many(each for side in lists for each in side[: live.SAMPLE])
-    return combined(sides, expr)
+    return combined(sides, expr.program)
 
 
 def _each(expr: Expr, node: ast.ListComp) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 import io
+import itertools
 import random
 import re
 import textwrap
@@ -50,7 +51,7 @@ def resplit(case, rng):
     body = ast.parse("\n".join(lines)).body
     starts = [min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1 for node in body]
     cuts = [0, *(start for start in starts[1:] if rng.random() < 0.5), len(lines)]
-    cells = ["\n" * rng.randrange(3) + "\n".join(lines[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+    cells = ["\n" * rng.randrange(3) + "\n".join(lines[a:b]) for a, b in itertools.pairwise(cuts)]
     return replace(case, cells=[*cells, case.cells[-1]])
 
 

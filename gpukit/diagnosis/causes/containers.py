@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis import live, rewrites, usage, values
 from gpukit.diagnosis.bindings import bindings
 from gpukit.diagnosis.causes.loading import batch_moves
 from gpukit.diagnosis.findings import Finding, Kind, short
 from gpukit.diagnosis.live import CPU, UNKNOWN
 from gpukit.diagnosis.scopes import Expr, Program
-from gpukit.diagnosis.spelling import Target
+from gpukit.diagnosis.spelling import Target, was_called_before
 from gpukit.diagnosis.trail import follow, passed_from
 from gpukit.diagnosis.values import value
 from gpukit.placement.looking import is_a
@@ -57,7 +57,7 @@ def cannot_move(program: Program, message: str) -> Finding | None:
         [note],
         advice,
         changes,
-        message=f"`{short(step.name)}` is {'an' if kind_name[0] in 'AEIOaeio' else 'a'} `{kind_name}`, which has no `.{node.attr}()`.",
+        message=f"`{short(step.name)}` has type `{kind_name}`, which has no `.{node.attr}()`.",
         site=use,
     )
 
@@ -93,7 +93,7 @@ def _from_array(use: Expr, held: Any) -> tuple[str, list[Patch]]:
     # Whether doubles should become floats depends on the model, so that is left to the user.
     if not live.package(held).startswith("numpy") or str(held.dtype) not in ("float32", "int64", "bool"):
         return advice, []
-    return advice, patches.surround(use.unit, use.node, f"{moves.torch_name(use)}.from_numpy(", ")")
+    return advice, patches.surround(use.unit, use.node, f"{rewrites.torch_name(use)}.from_numpy(", ")")
 
 
 def _item_by_item(call: Expr, use: Expr, held: Any, to: Target) -> tuple[str, list[Patch]]:
@@ -105,7 +105,8 @@ def _item_by_item(call: Expr, use: Expr, held: Any, to: Target) -> tuple[str, li
     if held is not UNKNOWN and not use.program.devices(held):
         return "it holds no tensors: make a tensor of it first, or leave it where it is.", []
     text = _nested(use.text, held, to)
-    if text is None:
+    # Other callers may hand the same line a tensor.
+    if text is None or (call.scope.function and was_called_before(call)):
         return advice, []
     is_dropped = isinstance(call.parent, ast.Expr)
     changes = [patches.replace(call.unit, call.node, f"{use.text} = {text}" if is_dropped else text)]
@@ -140,17 +141,17 @@ def _is_used_as_tensor(use: Expr) -> bool:
 
 def _nested(name: str, held: Any, to: Target) -> str | None:
     """Also a list of dicts of tensors, as detection models take their targets."""
-    if text := moves.moved(name, held, to):
+    if text := rewrites.moved(name, held, to):
         return text
     items = list((live.entries(held) or {}).values())
     if type(held) in (list, tuple) and items and all(type(each) is type(items[0]) for each in items):
-        inner = moves.moved("item", items[0], to)
+        inner = rewrites.moved("item", items[0], to)
         return f"[{inner} for item in {name}]" if inner else None
     return None
 
 
 def _another_branch(call: Expr, use: Expr, held: Any) -> list[Patch]:
-    """A helper that tests its argument's type, and calls itself, lacks a case."""
+    """A helper that moves whatever it is given lacks a case for this type."""
     function, statement = call.scope.function, call.statement
     if function is None or not isinstance(statement, ast.Return) or not isinstance(use.node, ast.Name):
         return []
@@ -159,9 +160,16 @@ def _another_branch(call: Expr, use: Expr, held: Any) -> list[Patch]:
         for each in call.unit.index.calls.get(call.scope.name, ())
         if call.unit.function(each) is function and each.args
     ]
-    if not own or next(bindings(use.text, use)).how != "argument":
+    if next(bindings(use.text, use)).how != "argument":
         return []
-    again = call.at(own[0]).text.replace(f"({call.at(own[0].args[0]).text}", "(item", 1)
+    if own:
+        again = call.at(own[0]).text.replace(f"({call.at(own[0].args[0]).text}", "(item", 1)
+    elif statement.value is call.node and (
+        live.is_plain(held) or all(map(live.is_data, (live.entries(held) or {}).values()))
+    ):
+        again = "item" + call.text.removeprefix(use.text)
+    else:
+        return []
     step = (
         patches.indent(call.unit, statement).removeprefix(
             patches.indent(call.unit, call.unit.parent(statement) or statement)
@@ -188,5 +196,5 @@ def _only_tensors(call: Expr, use: Expr, held: Any) -> list[Patch]:
     if loop is None or loop.source is None or not values.devices(loop.source) or use.program.devices(held):
         return []
     return patches.surround(
-        call.unit, call.node, "", f" if {moves.torch_name(call)}.is_tensor({use.text}) else {use.text}"
+        call.unit, call.node, "", f" if {rewrites.torch_name(call)}.is_tensor({use.text}) else {use.text}"
     )

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from gpukit.diagnosis import live, moves, values
+from gpukit.diagnosis import live, rewrites, values
 from gpukit.diagnosis.bindings import uses
 from gpukit.diagnosis.causes.loading import construction, failing_loader
 from gpukit.diagnosis.findings import Finding, Kind, label, short
@@ -97,7 +97,7 @@ def _remade(made: Expr, device: str) -> list[Patch]:
     if values.callee(made) is torch.manual_seed:
         return [
             patches.replace(
-                made.unit, made.node.func, f"{moves.torch_name(made)}.Generator(device={to.text}).manual_seed"
+                made.unit, made.node.func, f"{rewrites.torch_name(made)}.Generator(device={to.text}).manual_seed"
             )
         ]
     if made.node.args:
@@ -119,7 +119,7 @@ def _implicit(call: Expr, name: str, device: str, expected: str) -> Finding:
         if setting
         else ""
     ]
-    text = f"{moves.torch_name(call)}.Generator(device={target(call, expected).text})"
+    text = f"{rewrites.torch_name(call)}.Generator(device={target(call, expected).text})"
     can_take = called_name(call.node) in ("DataLoader", "random_split") and not keyword(call.node, "sampler")
     return Finding(
         Kind.GENERATOR_DEVICE,

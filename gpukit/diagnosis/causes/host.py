@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis import live, rewrites, usage, values
 from gpukit.diagnosis.clash import devices_named, library_tensors, operands
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.holders import fillers
@@ -18,6 +18,7 @@ from gpukit.source import patches
 from gpukit.source.patches import Patch, to_edits
 from gpukit.source.units import called_name, keyword, start
 
+_UNPACKING = ("items", "values", "zip", "enumerate")
 _LIBRARIES = {
     "numpy": "NumPy",
     "matplotlib": "matplotlib",
@@ -103,7 +104,8 @@ def _caller_with(site: Expr, use: Expr, device: str) -> Expr | None:
         return None
     trail = follow(use, device)
     index = next((n for n, step in enumerate(trail) if step.binding and step.binding.how == "argument"), None)
-    if index is None or any(isinstance(step.expr.node, ast.Call | ast.BinOp | ast.Attribute) for step in trail[:index]):
+    worked_on = (step.expr.node for step in trail[:index] if called_name(step.expr.node) not in _UNPACKING)
+    if index is None or any(isinstance(node, ast.Call | ast.BinOp | ast.Attribute) for node in worked_on):
         return None
     parameter = trail[index].expr
     readings = (
@@ -157,7 +159,7 @@ def _fetched(site: Expr, strays: list[Expr], *, detach: bool) -> list[Patch]:
         elif isinstance(site.node, ast.BinOp | ast.Compare | ast.AugAssign):
             changes += patches.append(use.unit, use.node, ".detach()" * needs + ".cpu().numpy()")
         else:
-            changes += moves.to_host(use, detach=needs)
+            changes += rewrites.to_host(use, detach=needs)
     return changes
 
 
@@ -189,7 +191,7 @@ def _argument(program: Program, use: Expr | None, device: str, needs: str, note:
         moved or (step.binding.target if step.binding else use),
         [f"It was put on {device} in {label(moved)}." if moved else "", note],
         "hand over a CPU copy, with `.cpu()`.",
-        moves.to_host(use),
+        rewrites.to_host(use),
         message=f"`{short(step.name)}` is on {device}, but {needs} on the CPU.",
         site=use,
         device=device,
@@ -207,13 +209,8 @@ def lengths(program: Program, message: str) -> Finding | None:
         0 if called_name(site.node) == "tensor_split" and live.is_data(value(values.receiver(site) or site)) else 1
     )
     given = given or next(iter(site.node.args[position:]), None)
-    if (
-        device is None
-        or given is None
-        or called_name(site.node) not in ("pack_padded_sequence", "tensor_split", "pack")
-    ):
-        if device is None or given is None or not live.package(values.callee(site)).startswith("torch"):
-            return None
+    if device is None or given is None or not live.package(values.callee(site)).startswith("torch"):
+        return None
     needs = "`tensor_split` needs its indices" if "tensor_split" in message else "packing a sequence needs its lengths"
     return _argument(program, site.at(given), device, needs, "The sequences themselves can stay on the GPU.")
 
@@ -244,7 +241,7 @@ def random_state(program: Program, message: str) -> Finding | None:
         patch
         for each in others
         if each.scope.unit.function(each.node) is use.scope.function and devices(each) - {CPU}
-        for patch in moves.to_host(each)
+        for patch in rewrites.to_host(each)
     ]
     return replace(finding, patches=[*finding.patches, *more])
 
@@ -258,13 +255,14 @@ def legacy_constructor(program: Program, message: str) -> Finding | None:
         return None
     given, first, name = keyword(node, "device"), site.at(node.args[0]), site.at(node.func).text
     method, dtype = LEGACY_TYPES[legacy[0]]
-    torch_name = moves.torch_name(site)
+    torch_name = rewrites.torch_name(site)
     if live.is_data(value(first)) and not given:
         text = f"{first.text if isinstance(first.node, ast.Name | ast.Call) else f'({first.text})'}.{method}()"
     elif given:
         sizes = type(value(first)) is int or len(node.args) > 1
         data = ", ".join(site.at(each).text for each in node.args)
-        text = f"{torch_name}.{'empty' if sizes else 'tensor'}({data}, dtype={torch_name}.{dtype}, device={site.at(given).text})"
+        options = f"dtype={torch_name}.{dtype}, device={site.at(given).text}"
+        text = f"{torch_name}.{'empty' if sizes else 'tensor'}({data}, {options})"
     else:
         return None
     return Finding(

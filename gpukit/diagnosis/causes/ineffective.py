@@ -63,7 +63,8 @@ def discarded(clash: Clash) -> Finding | None:
                 note = f"`{move.text}` in {label(move)} has no brackets, so it is never called."
                 return Finding(Kind.MOVE_NOT_CALLED, step.name, move, [note], f"call it: `{move.text}()`.", change)
         elif values.destination(move) == clash.expected and not live.is_model(value(moved)):
-            if finding := _through_loop(clash, move, moved) or (step and _dropped(clash, move, moved, step)):
+            finding = _through_loop(clash, move, moved) or (_dropped(clash, move, moved, step) if step else None)
+            if finding:
                 return finding
     return None
 
@@ -149,7 +150,7 @@ def never_called(program: Program) -> Finding | None:
                     [f"`{short(method.text)}` in {label(method)} has no brackets, so it is never called."],
                     f"call it: `.{method.node.attr}()`.",
                     [patch for each in [method.node, *alike] for patch in patches.append(method.unit, each, "()")],
-                    message=f"`{short(name)}` is the method `.{method.node.attr}` itself, not the result of calling it.",
+                    message=f"`{short(name)}` is the method `.{method.node.attr}` itself, not its result.",
                     site=use if running == program.site else program.site,
                 )
     return None

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from dataclasses import replace
 from typing import Any
 
 from gpukit.diagnosis import live, moves, ordering, usage, values
@@ -275,5 +274,12 @@ def not_moved(clash: Clash) -> Finding | None:
         notes.append("`load_state_dict` copies values into a model, but leaves the model where it is.")
     elif "Loss" in type_name(live_model(trail, clash.device)):
         notes.append("A loss that holds weights has to be moved, like any other module.")
-    finding = Finding(kind, name, made, [*notes, route(clash, name)], f"move `{short(name)}` to {clash.expected}.")
-    return replace(finding, advice=f"{finding.advice[:-1]} {move.how}.", patches=move.patches) if move else finding
+    notes.append(route(clash, name))
+    advice = f"move `{short(name)}` to {clash.expected}"
+    if move:
+        return Finding(kind, name, made, notes, f"{advice} {move.how}.", move.patches)
+    step = subject(trail)
+    if not (step.is_named and is_module(step.value) and step.binding and isinstance(step.expr.node, ast.Name)):
+        return Finding(kind, name, made, notes, f"{advice}.")
+    made = step.binding.target if step.binding.how == "assignment" else made
+    return Finding(kind, name, made, notes, f"{advice} before it is used.", move_again(step, clash))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis import live, rewrites, usage, values
 from gpukit.diagnosis.bindings import bindings
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.holders import holder
@@ -59,7 +59,7 @@ def explain_copy(name: str, source: Expr, tensor: Any) -> Finding | None:
         name,
         move,
         [
-            f"`{move.text[len(moved.text) :] or '.to()'}` in {label(move)} returns a copy of the {what}, and `{short(name)}` is that copy.",
+            f"`.{called_name(move.node)}()` in {label(move)} returns a copy, and `{short(name)}` is that copy.",
             "PyTorch keeps gradients only for the original (the leaf)"
             + (", and the copy is not among the module's `parameters()`." if is_parameter and "." in name else "."),
         ],
@@ -104,7 +104,7 @@ def _leaf_on_device(move: Expr, moved: Expr, name: str) -> list[Patch]:
     data = values.receiver(moved) if called == "requires_grad_" else next(iter(values.arguments(moved)), None)
     if data is None or called not in ("Parameter", "Variable", "requires_grad_"):
         return []
-    inside = moves.born_on(data, to) if values.is_factory(data) else patches.append(data.unit, data.node, method)
+    inside = rewrites.born_on(data, to) if values.is_factory(data) else patches.append(data.unit, data.node, method)
     return [*inside, dropped] if inside else []
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis import live, rewrites, usage, values
 from gpukit.diagnosis.bindings import Binding, uses
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.holders import methods
 from gpukit.diagnosis.live import CPU
+from gpukit.diagnosis.operations import select
 from gpukit.diagnosis.scopes import Expr, Program, Scope
 from gpukit.diagnosis.spelling import Target, target
 from gpukit.diagnosis.trail import Trail, follow, last_named
@@ -130,7 +131,7 @@ def in_worker(program: Program, message: str) -> Finding | None:
         finding, origin=first, notes=[f"`{where}` puts its result on the GPU, in {label(first)}.", *notes]
     )
     device = next((each for each in map(values.destination, calls) if type(each) is str), "cuda:0")
-    batches = batch_moves(program.site, loader, {step.name for step in trail}, device=device, returned=first.scope)
+    batches = batch_moves(program.site, loader, {step.name for step in trail}, device=device, everywhere=True)
     if not batches:
         return finding
     changes = [patch for call in calls for patch in _on_cpu(call)] + batches
@@ -158,9 +159,12 @@ def batch_moves(
     *,
     device: str = "cuda:0",
     to: Target | None = None,
-    returned: Scope | None = None,
+    everywhere: bool = False,
 ) -> list[Patch] | None:
-    """A move at the top of each loop over a loader; None unless every batch's shape is evident."""
+    """A move at the top of each loop over a loader; None unless every batch's shape is evident.
+
+    Loops that have run are left alone, unless `everywhere` says that they counted on a move which is going away.
+    """
     program, changes = near.program, []
     for unit, variables in program.mentioning(r"\bfor\b", near.scope):
         for loop in (node for node in unit.index.parents if isinstance(node, ast.For)):
@@ -174,9 +178,8 @@ def batch_moves(
                 is_loader(loader) and value(over) is loader
             ):
                 continue
-            if run.scope.function is None and program.has_run(run) and unit is not near.unit:
-                if returned is None:
-                    continue
+            if not everywhere and run.scope.function is None and program.has_run(run) and unit is not near.unit:
+                continue
             spelled = to if to and (run.scope.function is near.scope.function) else target(run.at(loop.body[0]), device)
             line = _batch_line(run.at(pattern), _sample(program, loader), spelled)
             if line is None:
@@ -192,7 +195,7 @@ def _sample(program: Program, loader: Any) -> Any:
     for scope in [collate] if collate else scopes[:1]:
         for result in values.results(scope)[0]:
             return value(result)
-    return values.select(loader, (live.ANY,))
+    return select(loader, (live.ANY,))
 
 
 def _batch_line(pattern: Expr, sample: Any, to: Target) -> str | None:
@@ -205,7 +208,7 @@ def _batch_line(pattern: Expr, sample: Any, to: Target) -> str | None:
                 if type(sample) is list
                 else {"": live.Guess(CPU)} | {k: v for k, v in sample.items() if type(v) is str}
             )
-        text = moves.moved(pattern.text, sample, to)
+        text = rewrites.moved(pattern.text, sample, to)
         return f"{pattern.text} = {text}" if text else None
     if not isinstance(pattern.node, ast.Tuple) or not all(isinstance(each, ast.Name) for each in pattern.node.elts):
         return None

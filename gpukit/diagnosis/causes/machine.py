@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from gpukit.diagnosis import live, moves, values
+from gpukit.diagnosis import live, rewrites, values
 from gpukit.diagnosis.bindings import bindings, is_local
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.scopes import Expr, Program, outermost
@@ -45,7 +45,7 @@ def checkpoint(program: Program, message: str) -> Finding | None:
         [*notes, "" if number else _SIMULATE],
         f'say where the tensors should go, with `map_location="{"cuda:0" if number else "cpu"}"`.',
         changes,
-        message=f"`{short(name)}` was saved from {saved_on}, and this machine has {'no such GPU' if number else 'none'}.",
+        message=f"`{short(name)}` was saved from {saved_on}, which this machine does not have.",
         site=site,
         device=saved_on if number else "cuda",
         expected="cuda:0" if number else live.CPU,
@@ -66,16 +66,15 @@ def _asked(site: Expr) -> tuple[str, Expr | None]:
     while called_name(last.node) == "device" and values.arguments(last):
         last = follow(values.arguments(last)[0], "")[-1].expr
     literal = last if isinstance(last.node, ast.Constant) and live.as_device(last.node.value) else None
-    return last_named(trail).name if trail[0].is_named else short(site.text), literal
+    named = tuple(step for step in trail if step.value is trail[0].value and not live.is_data(step.value))
+    return last_named(named).name if named and named[0].is_named else short(site.text), literal
 
 
 def no_cuda(program: Program, message: str) -> Finding | None:
     site = program.site
     name, literal = _asked(site)
-    choice = f'"cuda" if {moves.torch_name(site)}.cuda.is_available() else "cpu"'
-    is_variable = (
-        literal is not None and literal.statement is not site.statement and isinstance(literal.statement, ast.Assign)
-    )
+    choice = f'"cuda" if {rewrites.torch_name(site)}.cuda.is_available() else "cpu"'
+    is_variable = literal is not None and literal.statement is not site.statement
     changes = _portable(site, literal if is_variable else None, choice)
     reason = (
         "This build of PyTorch has no CUDA in it."

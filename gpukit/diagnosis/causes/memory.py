@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -41,7 +42,11 @@ def _roots(program: Program) -> tuple[dict[str, Any], dict[str, Expr]]:
     running = program.running()
     for at in reversed(running):
         for name, held in [*at.scope.globals.items(), *at.scope.locals.items()]:
-            if not _CACHE.fullmatch(name) and name not in roots and not looking.is_a(held, type(ast), type, type(size)):
+            if (
+                not _CACHE.fullmatch(name)
+                and name not in roots
+                and not looking.is_a(held, ModuleType, type, FunctionType)
+            ):
                 roots[name], places[name] = held, at
     outputs = running[-1].scope.globals.get("Out")
     roots |= {f"Out[{number}]": held for number, held in (outputs.items() if type(outputs) is dict else ())}
@@ -119,9 +124,7 @@ def out_of_memory(program: Program, message: str) -> Finding | None:
         each for name in names for each in also.get(name, ())
     ]
     if outputs:
-        notes.append(
-            f"The notebook keeps every result that it displays, such as `{outputs[0]}`; `%reset -f out` lets go of them."
-        )
+        notes.append(f"The notebook keeps the results it displays, such as `{outputs[0]}`; `%reset -f out` frees them.")
     notes.append(f"This error's traceback keeps its functions' variables alive until you run {_FORGET}.")
     variables = [name for name in names if name in places and places[name].scope.function is None]
     advice = f"`del` what you no longer need ({listed(variables)}), or work" if variables else "work"

@@ -219,15 +219,11 @@ def _set_later(clash: Clash, index: int, finding: Finding, first: Binding | None
     is_guarded = any(isinstance(each, ast.If) for each in last.unit.ancestors(step.binding.target.node))
     move = None if is_stale and step.binding.target.scope.receiver else moves.plan(trail, clash.request)
     changes = move.patches if move and move.index > index else []
-    if (is_stale or is_guarded) and first and first.source and is_tensor(step.value):
-        if buffer := _as_buffer(first, step.holder.name, persistent=False):
-            notes = (
-                [*finding.notes, "It was stored before the module moved, and has been kept since."]
-                if is_stale
-                else finding.notes
-            )
-            advice = "register it as a buffer, which moves with the module."
-            return replace(finding, notes=notes, advice=advice, patches=[*buffer, *changes])
+    is_cache = (is_stale or is_guarded) and is_tensor(step.value)
+    if is_cache and first and (buffer := _as_buffer(first, step.holder.name, persistent=False)):
+        notes = [*finding.notes, "It was stored before the module moved, and has been kept since." * is_stale]
+        advice = "register it as a buffer, which moves with the module."
+        return replace(finding, notes=notes, advice=advice, patches=[*buffer, *changes])
     if move and changes:
         return replace(finding, advice=f"put it on {clash.expected} {move.how}.", patches=changes)
     return _at_use(clash, index, finding)

@@ -19,9 +19,9 @@ def _stray(optimizer: Any) -> tuple[Any, str, Any] | None:
     state = instance_dict(optimizer).get("state")
     for parameter, held in dict.items(state) if isinstance(state, dict) else ():
         for key, tensor in (live.entries(held) or {}).items() if is_tensor(parameter) else ():
-            if is_tensor(tensor) and key != "step" and live.device(tensor) != live.device(parameter):
-                if not live.is_scalar(tensor) or live.is_scalar(parameter):
-                    return parameter, str(key), tensor
+            is_counter = key == "step" or (live.is_scalar(tensor) and not live.is_scalar(parameter))
+            if is_tensor(tensor) and not is_counter and live.device(tensor) != live.device(parameter):
+                return parameter, str(key), tensor
     return None
 
 
@@ -65,10 +65,9 @@ def left_behind(program: Program) -> Finding | None:
     cause = load or (made if type_name(optimizer) == "Adagrad" else None)
     changes, advice = [], "move the state as well, right after the model."
     if move and cause:
-        early = cause if cause.scope is move.scope else outermost(cause)
-        changes = ordering.reordered(
-            move if move.scope is early.scope else outermost(move) if move.scope.function is None else move, early
-        )
+        is_beside = cause.scope.function is move.scope.function
+        early = move.at(cause.node) if is_beside and move.scope.function else outermost(cause)
+        changes = ordering.reordered(move, early) if is_beside or not move.scope.function else []
         advice = (
             f"move the model before {'loading the optimizer' if load else 'building the optimizer'}."
             if changes
@@ -85,11 +84,11 @@ def left_behind(program: Program) -> Finding | None:
         cause or move or made,
         [
             note,
-            f"The model moved to {expected}{f' in {label(move)}' if move else ''}, but an optimizer's state does not follow.",
+            f"The model moved to {expected}{f' in {label(move)}' if move else ''}; the state did not.",
         ],
         advice,
         changes,
-        message=f"Device mismatch: the state of `{name}` is on {device}, but the parameters it updates are on {expected}.",
+        message=f"Device mismatch: the state of `{name}` is on {device}, but its parameters are on {expected}.",
         site=use if use.scope is program.site.scope else program.site,
         device=device,
         expected=expected,

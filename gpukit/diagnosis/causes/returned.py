@@ -2,11 +2,14 @@
 
 import ast
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpukit.diagnosis import live, usage, values
+import torch
+
+from gpukit.diagnosis import live, ordering, usage, values
 from gpukit.diagnosis.bindings import bindings, uses
 from gpukit.diagnosis.causes.layers import full_name, live_model, model_trail
 from gpukit.diagnosis.causes.tensors import subject
@@ -43,9 +46,14 @@ def trip(clash: Clash) -> Expr | None:
     if model is None:
         return None
     own = {id(each.value) for each in program.tensors(model)}
-    for unit, variables in program.mentioning(r"(?i)\.cpu\(|\.to\(.*cpu", clash.site.scope):
+    # Before its first trip to the GPU, a model's `.to(device)` with a CPU `device` is no excursion.
+    has_left = any(values.destination(step.expr) == clash.expected for step in trail)
+    has_left = has_left or ordering.move_of(model, clash.site, clash.expected) is not None
+    held = list(clash.site.scope.globals.items())
+    names = [name for name, each in held if type(each) in (str, torch.device) and live.as_device(each) == live.CPU]
+    for unit, variables in program.mentioning("|".join(["(?i)cpu", *map(re.escape, names)]), clash.site.scope):
         for node in reversed([*unit.index.calls.get("to", ()), *unit.index.calls.get("cpu", ())]):
-            for call in program.runs(unit, variables, node) if "cpu" in unit.source(node).lower() else ():
+            for call in program.runs(unit, variables, node) if has_left or "cpu" in unit.source(node).lower() else ():
                 is_known = call.scope.function is None or call.scope.caller is not None
                 if is_known and values.destination(call) == live.CPU and program.has_run(call, loops=True):
                     shared = (found for each in _shared(unchained(call)) for found in program.tensors(each))
@@ -59,7 +67,7 @@ def is_wanted_on_cpu(clash: Clash) -> str | None:
     trail = model_trail(clash)
     is_sent_on = any(values.destination(link) == clash.expected for link in list(usage.chain(clash.site))[1:])
     if trail and is_sent_on and live.is_model(value(clash.use)):
-        return f"The output of `{short(clash.use.text)}` is moved to {clash.expected}, so that layer is meant to stay on the CPU."
+        return f"You move the output of `{short(clash.use.text)}`, so that layer is meant to stay on the CPU."
     if not trail or usage.is_training(clash.site) or not live.is_data(value(clash.other) if clash.other else None):
         return None
     call = trip(clash)
@@ -97,7 +105,7 @@ def is_wanted_on_cpu(clash: Clash) -> str | None:
                     or "state_dict" in use.at(use.statement).text
                 ):
                     return None
-    return f"`{short(subject(trail).name)}` was sent to the CPU on purpose, in {label(call)}, so its inputs belong there too."
+    return f"`{short(subject(trail).name)}` was sent to the CPU on purpose, in {label(call)}."
 
 
 def past_offloaded(clash: Clash) -> Clash:
@@ -124,7 +132,7 @@ def never_returned(clash: Clash) -> Finding | None:
     if call is None:
         return None
     trail, moved = model_trail(clash), unchained(call)
-    name = full_name(subject(trail))
+    name = full_name(next((step for step in trail if step.holder and is_module(step.holder.owner)), subject(trail)))
     notes = [f"`{short(call.text)}` in {label(call)} does not make a copy: a module moves in place."]
     is_same = value(moved) is live_model(trail, clash.device)
     if not is_same and not (isinstance(moved.node, ast.Attribute) and is_module(value(moved))):

@@ -71,29 +71,27 @@ def stale_model(clash: Clash) -> Finding | None:
         return None
     twin = twins[0]
     # A teacher beside its student, or a target network, is used together with its twin and is simply not moved.
-    if twin != step.name and any(each.text == twin and usage.runs_model(each) for each in _failing_code(program)):
-        if not _is_only_passed(twin, program):
-            return None
+    reader = step.expr.scope
+    is_own = reader.locals.get(reader.receiver or "") is variables[twin]
+    beside = [each for each in ast.walk(reader.function or reader.unit.tree) if isinstance(each, ast.Name)]
+    is_apart = (
+        reader.function
+        and not usage.runs_model(step.expr)
+        and all(value(step.expr.at(each)) is not variables[twin] for each in beside)
+    )
+    if twin != step.name and _is_run(variables[twin], program) and not (is_own or is_apart):
+        return None
     trained, also = trainers(program, variables, variables[twin]), trainers(program, variables, model)
     is_copy = any(getattr(node, "id", None) == step.name for node in ast.walk(made.source.node))
     is_used = usage.is_training(clash.site) or step.expr.scope.function is not None
-    is_meant = (trained and is_used and not _steps(also, program)) or twin == step.name
+    is_meant = (trained and is_used and not _steps(also, program)) or twin == step.name or is_own
     if not is_meant and not (is_copy and not also and (trained or values.destination(made.source))):
         return None
     return _stale(clash, step, twin, made.target, trained)
 
 
-def _is_only_passed(twin: str, program: Program) -> bool:
-    """Whether the twin is handed to a function that never calls it."""
-    for use in _failing_code(program):
-        if use.text == twin and usage.runs_model(use):
-            call = usage.consumer(use)
-            scope = values.entered(call) if call else None
-            if scope is None or scope.now is None:
-                return False
-    inside = [each for each in _failing_code(program) if each.scope.function and each.text != twin]
-    twin_value = program.site.scope.globals.get(twin)
-    return not any(value(each) is twin_value and usage.runs_model(each) for each in inside)
+def _is_run(model: Any, program: Program) -> bool:
+    return any(value(each) is model and usage.runs_model(each) for each in _failing_code(program))
 
 
 def _steps(optimizers: list[str], program: Program) -> bool:
@@ -112,7 +110,7 @@ def _stale(clash: Clash, step: Step, twin: str, twin_made: Expr, trained: list[s
             f"build it from `{twin}`, once that is on {clash.expected}.",
         )
     elif given := next((each for each, held in use.scope.locals.items() if held is use.scope.globals[twin]), None):
-        first = f"`{reader}` is given the model as `{given}`, but reads the global `{name}`, made in {label(made)}."
+        first = f"`{reader}` has the model as `{given}`, but reads the global `{name}`, made in {label(made)}."
         changes, advice = _renamed(use, use.scope.function or use.node, given), f"use `{given}` here."
     elif reader:
         first = f"`{reader}` reads the global `{name}`, made in {label(made)}."
@@ -123,11 +121,11 @@ def _stale(clash: Clash, step: Step, twin: str, twin_made: Expr, trained: list[s
     if not changes and not is_captured and reader and not _was_called_before(use, twin_made):
         assert use.scope.function
         changes, advice = _renamed(use, use.scope.function, twin), f"use `{twin}` here."
-    second = (
-        f"Its {'copy' if name in twin_made.at(twin_made.statement).text.partition('=')[2] else 'twin'} `{twin}` is on {clash.expected}"
-        if twin != name
-        else f"Since {label(twin_made)}, `{twin}` is another model, on {clash.expected}"
-    )
+    if twin == name:
+        second = f"Since {label(twin_made)}, `{twin}` is another model, on {clash.expected}"
+    else:
+        is_copy = any(getattr(node, "id", None) == name for node in ast.walk(twin_made.statement))
+        second = f"Its {'copy' if is_copy else 'twin'} `{twin}` is on {clash.expected}"
     second += f", and that is the one `{trained[0]}` trains." if trained else "."
     return Finding(Kind.STALE_REFERENCE, name, made, [first, second], advice, changes)
 
@@ -209,7 +207,7 @@ def template_closure(clash: Clash) -> Finding | None:
         name = call.at(node).text
         notes = [
             f"`{name}` is a function, made in {label(made.target)}, that holds on to the layers it was made with.",
-            f"This module is a copy. A copy shares the original's functions, so it still calls the original's layers, on {clash.device}.",
+            "This module is a copy, but a function is not copied: it still calls the original's layers.",
         ]
         advice = "look the layer up on `self` at each call."
         return Finding(
@@ -255,33 +253,23 @@ def early_copy(clash: Clash) -> Finding | None:
 def unused_copy(clash: Clash) -> Finding | None:
     """`x_gpu = x.to(device)`, and then `x` is used all the same."""
     for step in moves.trimmed(clash.trail):
-        if not (step.binding and isinstance(step.expr.node, ast.Name) and is_tensor(step.value)) or usage.is_mutated(
-            step.expr
-        ):
-            continue
-        if step.binding.target.scope.function is not step.expr.scope.function:
-            continue
-        held = step.expr.scope.locals if step.expr.scope.function else step.expr.scope.globals
-        for name, copy in list(held.items()):
-            if (
-                is_tensor(copy)
-                and name[:1] != "_"
-                and live.device(copy) == clash.expected
-                and looking.facts(copy).shape == looking.facts(step.value).shape
-            ):
-                made = next(bindings(name, step.expr), None)
-                source = values.receiver(made.source) if made and made.source and not made.path else None
-                if (
-                    made
-                    and made.source
-                    and source
-                    and source.text == step.name
-                    and called_name(made.source.node) in ("to", "cuda")
-                    and value(source) is step.value
-                ):
-                    note = f"`{step.name}` was copied to {clash.expected} as `{name}` in {label(made.target)}; the original stayed."
-                    change = patches.replace(step.expr.unit, step.expr.node, name)
-                    return Finding(
-                        Kind.STALE_REFERENCE, step.name, made.target, [note], f"use `{name}` here.", [change]
-                    )
+        use = step.expr
+        is_variable = isinstance(use.node, ast.Name) and is_tensor(step.value) and not usage.is_mutated(use)
+        if is_variable and (made := _moved_copy(step, clash.expected)):
+            note = f"Its copy `{made.text}`, made in {label(made)}, is on {clash.expected}; the original stayed."
+            change = patches.replace(use.unit, use.node, made.text)
+            return Finding(Kind.STALE_REFERENCE, step.name, made, [note], f"use `{made.text}` here.", [change])
+    return None
+
+
+def _moved_copy(step: Step, device: str) -> Expr | None:
+    """The variable beside this one that was made by moving it."""
+    scope = step.expr.scope
+    for name, held in list((scope.locals if scope.function else scope.globals).items()):
+        if is_tensor(held) and name[:1] != "_" and live.device(held) == device:
+            made = next(bindings(name, step.expr), None)
+            move = made.source if made and not made.path else None
+            source = values.receiver(move) if move and called_name(move.node) in ("to", "cuda") else None
+            if made and source and source.text == step.name and value(source) is step.value:
+                return made.target
     return None

@@ -4,7 +4,7 @@ import ast
 import re
 from dataclasses import replace
 
-from gpukit.diagnosis import live, moves, usage, values
+from gpukit.diagnosis import live, moves, rewrites, usage, values
 from gpukit.diagnosis import vocabulary as words
 from gpukit.diagnosis.clash import Clash, operands
 from gpukit.diagnosis.findings import Finding, Kind, label, listed, short
@@ -13,8 +13,9 @@ from gpukit.diagnosis.scopes import Expr
 from gpukit.diagnosis.spelling import target
 from gpukit.diagnosis.trail import Step, Trail, follow, last_named, passed_from
 from gpukit.diagnosis.values import value
+from gpukit.report import Culprit
 from gpukit.source import patches
-from gpukit.source.units import called_name, keyword
+from gpukit.source.units import called_name, holds, keyword
 
 _DATA_FACTORIES = ("tensor", "as_tensor", "from_numpy", "asarray", *words.LEGACY_TYPES)
 
@@ -91,7 +92,7 @@ def not_moved(clash: Clash) -> Finding:
             usage.needs_host(clash.site) or "cpu" in [getattr(e.node, "attr", "") for e in usage.chain(clash.site)]
         ):
             indices = [each for each in operands(clash.site) if values.devices(each) == {clash.expected}]
-            changes = [patch for each in indices for patch in moves.to_host(each)]
+            changes = [patch for each in indices for patch in rewrites.to_host(each)]
             return Finding(
                 kind, name, made, notes, "the result is wanted on the CPU, so take the indices there.", changes
             )
@@ -117,7 +118,7 @@ def legacy_type(clash: Clash) -> Finding | None:
     source, method = values.receiver(last), f".{words.LEGACY_TYPES[legacy[0]][0]}()"
     if source and values.devices(source) == {clash.device}:
         method += target(last, clash.expected, beside=clash.other).move
-    note = f"`.type({given.text})` in {label(last)} does more than cast: `{legacy[0]}` is a CPU type, so the result is on cpu."
+    note = f"`.type({given.text})` in {label(last)} does more than cast: `{legacy[0]}` is a CPU type."
     name = subject(clash.trail).name
     change = patches.drop_method(last.unit, last.node, method)
     advice = f"cast with `{method}`, which does not send the tensor to the CPU."
@@ -142,7 +143,7 @@ def sent_astray(clash: Clash) -> Finding | None:
     )
     notes = [f"`{spelled}` in {label(last)} puts it on {clash.device}.", route(clash, name)]
     kind = Kind.MOVED_TO_CPU if clash.device == CPU else Kind.WRONG_GPU
-    if given and (remembered := _remembered(clash, given, last, name)):
+    if given and (remembered := _remembered(clash, given, last, name if name.isidentifier() else last.text)):
         return remembered
     if given is None and clash.device != CPU:
         notes.insert(1, "`.cuda()` means the current GPU, whatever the rest of the code uses.")
@@ -187,37 +188,70 @@ def _remembered(clash: Clash, given: Expr, call: Expr, name: str) -> Finding | N
         if not isinstance(caller.node, ast.Call):
             return None
         to = target(caller, clash.expected)
-        note = f"`{given.scope.name}` is called without `{given.text}` in {label(caller)}, so it uses its default, {clash.device}."
+        call_text = f"`{given.scope.name}` is called without `{given.text}` in {label(caller)}"
+        notes = [f"{call_text}, so it uses its default, {clash.device}."]
         change = patches.set_keyword(caller.unit, caller.node, given.text, to.text)
-        return Finding(Kind.REMEMBERED_DEVICE, name, call, [note], f"pass `{given.text}={to.text}`.", change)
+        return Finding(Kind.REMEMBERED_DEVICE, name, call, notes, f"pass `{given.text}={to.text}`.", change)
     held = next((step for step in trail if step.holder), None)
-    if held is None or held.holder is None or held.expr.scope.receiver is None:
+    if held is None or held.expr.scope.receiver is None:
         return None
     made = held.binding.target if held.binding else None
     notes = [
-        f"`{held.name}` still says {clash.device}" + (f": it was set in {label(made)}." if made else "."),
-        "It is an ordinary attribute, so `.to()` moves the module's weights but does not update it.",
+        f"It is put on `{held.name}` in {label(call)}.",
+        f"`{held.name}`{f', set in {label(made)},' if made else ''} still says {clash.device}: "
+        "it is an ordinary attribute, which moving the model does not update.",
     ]
-    changes = []
-    # Every reading outside __init__ is as stale as this one.
-    owner = call.unit.parent(held.expr.scope.function) if held.expr.scope.function else None
-    for node in held.expr.unit.index.attributes[held.holder.name]:
-        function = held.expr.unit.function(node)
-        is_read = isinstance(node.ctx, ast.Load) and held.expr.at(node).text == held.name
-        if is_read and function and call.unit.parent(function) is owner and getattr(function, "name", "") != "__init__":
-            changes.append(node)
-    owns = held.expr.program.devices(held.holder.owner) == {clash.expected} and live.is_model(held.holder.owner)
-    if owns and any(each.role == "parameter" for each in clash.program.tensors(held.holder.owner)):
-        text = f"next({held.expr.scope.receiver}.parameters()).device"
-    else:
-        text, changes = target(held.expr, clash.expected, beside=clash.other, neighbourly=True).text, [held.expr.node]
-    edits = (
-        [patches.replace(held.expr.unit, node, text) for node in changes] if held.expr.scope.name != "__init__" else []
+    text, readings = _present_device(clash, held)
+    changes = [patches.replace(held.expr.unit, node, text) for node in readings if held.expr.scope.name != "__init__"]
+    advice = f"ask where things are now, with `{text}`."
+    also = Culprit(held.name, clash.device, clash.expected, made.place if made else None)
+    return Finding(Kind.REMEMBERED_DEVICE, name, made or call, notes, advice, changes, more=[also])
+
+
+def _present_device(clash: Clash, held: Step) -> tuple[str, list[ast.AST]]:
+    """What to read instead of a stale `self.device`, and the readings for which that holds."""
+    assert held.holder
+    at, owner = held.expr, held.holder.owner
+    has_parameters = live.is_model(owner) and any(each.role == "parameter" for each in at.program.tensors(owner))
+    if not has_parameters or at.program.devices(owner) != {clash.expected}:
+        return target(at, clash.expected, beside=clash.other, neighbourly=True).text, [at.node]
+    home = next(each for each in at.unit.ancestors(at.node) if isinstance(each, ast.ClassDef))
+    readings: list[ast.AST] = [
+        node
+        for node in at.unit.index.attributes[held.holder.name]
+        if isinstance(node.ctx, ast.Load) and holds(home, node) and at.at(node).text == held.name
+        if getattr(at.unit.function(node), "name", "") != "__init__"
+    ]
+    return f"next({at.scope.receiver}.parameters()).device", readings
+
+
+def hard_coded(clash: Clash, rest: Clash) -> Finding | None:
+    """Everything runs on the CPU, by the user's `device` or by its inputs, but for one stray `.cuda()`."""
+    last = moves.trimmed(clash.trail)[-1].expr
+    given, source = values.device_argument(last), values.receiver(last)
+    is_literal = isinstance(given.node, ast.Constant) if given else called_name(last.node) == "cuda"
+    if not is_literal or not live.is_data(value(last)) or not isinstance(last.node, ast.Call):
+        return None
+    chosen = values.device_argument(rest.trail[-1].expr)
+    by_choice = (
+        chosen is not None and chosen.text == "device" and live.as_device(last.scope.globals.get("device")) == CPU
     )
-    shown = short(name)
-    notes.insert(0, f"`{shown}` is put on `{held.name}` in {label(call)}.")
+    owners = (scope.locals.get(scope.receiver or "") for scope in clash.program.stack if scope is last.scope)
+    inputs = {each for given_in in last.scope.arguments.values() for each in values.devices(given_in)}
+    made = follow(source, CPU)[-1].expr if source and values.destination(last) else last
+    is_born = values.is_factory(made) and made.scope is last.scope
+    if not by_choice and not (is_born and inputs == {CPU} and any(map(live.is_model, owners))):
+        return None
+    to = target(last, CPU, beside=clash.other, neighbourly=not by_choice)
+    change = (
+        patches.replace(last.unit, given.node, to.text)
+        if given and called_name(last.node) != "cuda"
+        else patches.drop_method(last.unit, last.node, to.move)
+    )
+    why = "`device` is the CPU" if by_choice else "the model and its inputs are on the CPU"
+    note = f"It is sent to the GPU in {label(last)}, although {why}."
     return Finding(
-        Kind.REMEMBERED_DEVICE, held.name, made or call, notes, f"ask where things are now, with `{text}`.", edits
+        Kind.LEFT_ON_GPU, subject(clash.trail).name, last, [note], f"follow the rest, with `{to.text}`.", [change]
     )
 
 
@@ -225,7 +259,7 @@ def left_on_gpu(clash: Clash, why: str) -> Finding:
     """The rest of the work is on the CPU on purpose, and this tensor has not followed."""
     step = subject(clash.trail, 0)
     strays = [each for each in operands(clash.site) if values.devices(each) == {clash.device}]
-    changes = [patch for each in strays if not usage.is_mutated(each) for patch in moves.to_host(each)]
+    changes = [patch for each in strays if not usage.is_mutated(each) for patch in rewrites.to_host(each)]
     if any(live.is_model(value(each)) or usage.is_mutated(each) for each in strays):
         changes = []
     made = step.binding.target if step.binding else step.expr
