@@ -102,9 +102,9 @@ def measure(shell, scale):
     with mock.patch.object(inventory, "row_of", wraps=inventory.row_of) as looks:
         for _ in range(RUNS):
             listeners.clear()
-            alone.append(milliseconds(shell.run_cell, CELL))
+            alone.append(milliseconds(shell.run_cell, CELL, cell_id="cell"))
             listeners.append(listener)
-            connected.append(milliseconds(shell.run_cell, CELL))
+            connected.append(milliseconds(shell.run_cell, CELL, cell_id="cell"))
     work = looks.call_count + page.messages
     alone, connected = statistics.median(alone), statistics.median(connected)
     print(f"  closed: {looks.call_count} variables looked at, {page.messages} messages")
@@ -113,7 +113,7 @@ def measure(shell, scale):
     openings, refreshes, levels = [], [], []
     for _ in range(RUNS):
         page.ask("watch", on=False)
-        shell.run_cell(CELL)
+        shell.run_cell(CELL, cell_id="cell")
         openings.append(turns(page, page.ask, "watch", on=True))
         refreshes.append(turns(page, listener, mock.Mock(error_before_exec=None, info=mock.Mock(raw_cell=CELL)), []))
         levels.append(milliseconds(page.ask, "children", path=["model", ".transformer", ".h"], limit=100))

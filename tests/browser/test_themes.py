@@ -39,6 +39,8 @@ def test_text_meets_wcag_aa_in_every_theme(lab):
         contrasts = lab.page.evaluate(CONTRASTS)
         assert len(contrasts) > 60
         assert [pair for pair in contrasts if pair[1] < 4.5] == [], theme
-    for control in lab.page.locator(".gpukit :is(button, [role=treeitem], [role=meter]):visible").all():
+    for control in lab.page.locator(
+        ".gpukit :is(button[class*=gpukit], [role=switch], [role=treeitem], [role=meter])"
+    ).all():
         assert control.get_attribute("aria-label") or control.text_content().strip()
     assert all(lab.page.locator(".gpukit-Badge").all_text_contents())

@@ -1,10 +1,12 @@
 """The Devices panel's model: a row for each variable, kept up to date in short turns. It holds no user object."""
 
+import gc
 import re
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gpukit.notebook.guard import guarded
@@ -14,6 +16,18 @@ from gpukit.placement.tree import Tree, tree_of
 # Seconds. What a turn does not reach waits for the next, which the panel asks for behind the user's own requests.
 TURN = 0.04
 SHOWN_CHANGES = 20
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A walk's short-lived objects would set off full collections, each several times as long as a turn."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Inventory:
@@ -26,6 +40,7 @@ class Inventory:
         # Not looked at since before the last cell, so a change in them may be an earlier cell's doing.
         self._overdue: set[str] = set()
         self._unreadable: set[str] = set()
+        self._slow: set[str] = set()  # each of these starts a turn, so that it does not lengthen a full one
         self._removed: list[str] = []
         self._moves: list[dict[str, Any]] = []
         self._trees: dict[str, Tree] = {}
@@ -47,19 +62,23 @@ class Inventory:
         self._moves = self._moves if source is None else []
         self._trees = {}
 
+    @_collector_paused()
     def advance(self, variables: Mapping[str, object], seconds: float = TURN) -> dict[str, Any]:
         changed: list[Row] = []
         deadline = time.perf_counter() + seconds
         while self._pending:
-            name = self._pending.popleft()
+            name, started = self._pending.popleft(), time.perf_counter()
             row = self._look(name, variables.get(name))
+            self._slow.discard(name)
+            if (now := time.perf_counter()) - started > seconds / 2 > 0:
+                self._slow.add(name)
             if row is None:
                 self._forget(name)
             elif row != (before := self.rows.get(name)):
                 self.rows[name] = row
                 changed.append(row)
                 self._note_move(before, row)
-            if time.perf_counter() > deadline:
+            if now > deadline or (self._pending and self._pending[0] in self._slow):
                 break
         removed, self._removed = self._removed, []
         moves = sorted(self._moves, key=lambda move: not move["from"])[:SHOWN_CHANGES]
@@ -71,6 +90,7 @@ class Inventory:
             "moreMoves": len(self._moves) - len(moves),
         }
 
+    @_collector_paused()
     def children(self, variables: Mapping[str, object], path: Sequence[str], limit: int) -> tuple[list[Row], int]:
         """One level of a variable's tree. `path` is its name, then the steps down."""
         name, *steps = path

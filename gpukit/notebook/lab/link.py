@@ -33,6 +33,7 @@ class Link:
         self.viewers: set[str] = set()
         self.inventory: Inventory | None = None
         self.problems: list[problems.Problem] = []
+        self._inner_reports: list[Report] = []
         self._comm: Any = None
         self._told: object = None
         self._remove_badges = badges.attach(session)
@@ -59,12 +60,18 @@ class Link:
         self._comm = None
 
     def after_cell(self, result: ExecutionResult, reports: list[Report]) -> None:
+        info: Any = result.info
+        if not (info.cell_id or info.store_history):
+            # Code that a magic such as %%capture runs: it counts as part of the cell around it, which ends next.
+            self._inner_reports += reports
+            return
+        reports, self._inner_reports = [*self._inner_reports, *reports], []
         with guarded("update its list of problems"):
             self.problems = problems.after_cell(
                 self.problems, result, reports, self.session, thorough=bool(self.viewers)
             )
         with guarded("update its panel"):
-            self._refresh(getattr(result.info, "raw_cell", None) or "")
+            self._refresh(info.raw_cell or "")
         self._tell_state()
         self.session.fault = None
 
@@ -91,7 +98,9 @@ class Link:
         rows: list[Message] = []
         more = 0
         with guarded("open this part in its panel"):
-            rows, more = (self.inventory or Inventory()).children(self._variables(), request["path"], request["limit"])
+            rows, more = (self.inventory or Inventory()).children(
+                self.session.shell.user_ns, request["path"], request["limit"]
+            )
         self._send("children", viewer=request["viewer"], path=request["path"], rows=rows, more=more)
 
     def _simulate(self, request: Message) -> None:
@@ -114,7 +123,7 @@ class Link:
     def _advance(self, *, whole: bool = False, fresh: bool = False) -> None:
         if self.inventory is None or not self.viewers:
             return
-        update = self.inventory.advance(self._variables())
+        update = self.inventory.advance(self.session.shell.user_ns)
         if whole:
             update["rows"] = list(self.inventory.rows.values())
         if whole or fresh:
@@ -153,6 +162,8 @@ def connect(protocol: int, load: bool) -> str:
     shell = get_ipython()
     if protocol != PROTOCOL:
         return "mismatch"
+    if shell is None:
+        raise RuntimeError("this kernel is not based on IPython")
     if not load and sessions.current(shell) is None:
         return "off"
     session = sessions.start(shell, explicit=False)

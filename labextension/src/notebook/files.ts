@@ -62,7 +62,7 @@ async function locate(
   folder: string
 ): Promise<string | undefined> {
   const read = (path: string) =>
-    app.serviceManager.contents.get(path, { type: 'file', format: 'text' }).then(
+    app.serviceManager.contents.get(path, { type: 'file', format: 'text', content: true }).then(
       file => String(file.content),
       () => undefined
     );

@@ -104,6 +104,7 @@ def test_looking_runs_no_user_code_and_keeps_nothing_alive():
     weight = weakref.ref(variables["net"][0].weight)
     refresh(inventory, variables)
     assert inventory.children(variables, ["net"], 10)[0]
+    assert gc.isenabled()
     variables.clear()
     gc.collect()
     assert (calls, weight()) == ([], None)

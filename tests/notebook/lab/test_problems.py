@@ -71,5 +71,12 @@ def test_a_warning_is_no_output_and_stays_until_it_is_fixed(gpu, page):
     assert page.problems == []
 
 
+def test_code_inside_a_magic_counts_as_its_cell(gpu, page):
+    page.ask("watch", on=True)
+    page.run(f"%%capture\nimport torch\n{COPIED}", "quiet")
+    assert [problem["cellId"] for problem in page.problems] == ["quiet"]
+    assert [move["name"] for move in page.all("inventory")[-1]["moves"]] == ["w"]
+
+
 def test_a_stamp_ignores_only_line_endings_and_trailing_space():
     assert stamp("a\r\nb \n\n") == stamp("a\nb") != stamp("\na\nb")
