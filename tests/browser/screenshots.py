@@ -63,7 +63,7 @@ def at_work(lab, folder):
     shoot(lab, folder / "state-empty.png", panel)
     lab.run_all()
     expect(problems(lab)).to_have_count(1)
-    lab.js("panel.content.scrollToItem(2, 'start')")
+    lab.cell(2).evaluate("cell => cell.scrollIntoView()")
     in_every_theme(lab, folder, "panel")
     shoot(lab, folder / "report.png", lab.cell(3).locator(".gpukit-Report"))
     button(lab.cell(3), "Apply fix").click()
@@ -122,7 +122,7 @@ def main(folder):
     with tempfile.TemporaryDirectory() as home, serve(Path(home)) as server, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(playwright))
         for scene in (at_work, in_trouble):
-            page = browser.new_page(viewport={"width": 1180, "height": 860})
+            page = browser.new_page(viewport={"width": 1180, "height": 880})
             page.set_default_timeout(PATIENCE * 1000)
             page.on("dialog", lambda dialog: dialog.accept())
             scene(Lab(page, server), folder)
