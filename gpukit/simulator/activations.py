@@ -30,7 +30,8 @@ def _claim(tensor: object, gpu: Gpu) -> None:
 
 
 def _saved_by(node: Any) -> Iterator[Tensor]:
-    for slot in _saved_slots(type(node)):
+    kind: type = type(node)
+    for slot in _saved_slots(kind):
         try:
             saved = getattr(node, slot)
             for each in saved if isinstance(saved, tuple) else (saved,):
@@ -46,8 +47,9 @@ def spare(tensor: Tensor) -> Any:
     if storage is not None and storage._gpukit is UNSEEN:
         storage._gpukit = HOST
     with DisableTorchFunction():
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.metadata[COUNTED] = True
+        node: Any = tensor.grad_fn
+    if node is not None:
+        node.metadata[COUNTED] = True
     return storage
 
 

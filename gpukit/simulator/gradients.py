@@ -105,7 +105,7 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     @functools.wraps(hook)
     def on_device(gradient: Any) -> Any:
         __tracebackhide__ = True
-        owner = leaf and leaf()  # a parameter may have moved since
+        owner = leaf() if leaf else None  # a parameter may have moved since
         gpu = _still(home) if owner is None else gpu_of(owner)
         gradient = placed(gradient, gpu)
         result = hook(gradient)
@@ -190,12 +190,12 @@ def _run_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Remember where a custom Function's inputs and outputs were: its gradients belong there."""
     __tracebackhide__ = True
-    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     visible, outputs = mode.is_active(), result if isinstance(result, tuple) else (result,)
     with DisableTorchFunction():
         for output in outputs:
             node = output.grad_fn if isinstance(output, Tensor) else None
-            if isinstance(node, BackwardCFunction) and node._forward_cls is cls and visible:  # type: ignore[attr-defined]
+            if isinstance(node, BackwardCFunction) and node._forward_cls is cls and visible:
                 inputs = {position: gpu_of(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
                 places = [gpu_of(each) if isinstance(each, Tensor) else None for each in outputs]
                 vars(node).setdefault("_gpukit", (inputs, places))

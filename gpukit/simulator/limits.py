@@ -44,10 +44,11 @@ _WALLS: dict[str, dict[str, Callable[..., Any]]] = {
     "torch.export._trace": {"_export": _no_export},
     "torch.onnx": {"export": _no_export},
     "torch.cuda": {
-        "make_graphed_callables": _no_graphs,
+        **dict.fromkeys(("graph_pool_handle", "make_graphed_callables"), _no_graphs),
         "_compile_kernel": _no_kernels,
         **dict.fromkeys(("_get_pynvml_handler", "list_gpu_processes", "memory_snapshot"), _no_sensors),
     },
+    "torch.accelerator": {"get_device_capability": _no_sensors},
     "torch.cuda.memory": dict.fromkeys(("_record_memory_history", "_snapshot", "memory_snapshot"), _no_sensors),
     "torch.cuda.jiterator": dict.fromkeys(("_create_jit_fn", "_create_multi_output_jit_fn"), _no_kernels),
     "torch.utils.cpp_extension": {"_get_cuda_arch_flags": _no_kernels, "_join_cuda_home": _no_kernels},
@@ -108,6 +109,22 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
     return result
 
 
+def _load_script(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript reads its weights in C++: take them to the CPU, and move them from there."""
+    loaded = original(f, "cpu", *args, **kwargs)
+    if map_location is None:
+        _warn_once("torch.jit.load puts weights on the CPU under the simulated GPU, unless given a map_location.")
+    return loaded if map_location is None else loaded.to(map_location)
+
+
+def _start_profiler(original: Any, profiler: Any, *args: Any, **options: Any) -> None:
+    if options.get("use_device") == "cuda" or options.get("use_cuda"):
+        _warn_once("the simulated GPU cannot be profiled; these times are the CPU's.")
+        options.pop("use_cuda", None)
+        options |= {"use_device": None, "use_cpu": True}
+    original(profiler, *args, **options)
+
+
 def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if "nccl" in str(backend).lower():
@@ -120,6 +137,8 @@ def install(patches: Patches) -> None:
     patches.wrap(torch, "compile", _compile)
     patches.wrap(torch._C.ScriptFunction, "__call__", _call_script)
     patches.wrap(torch._C.ScriptMethod, "__call__", _call_script)
+    patches.wrap(torch.jit, "load", _load_script)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _start_profiler)
     patches.set(torch.cuda.CUDAGraph, "__new__", staticmethod(_no_graphs))
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _init_process_group)
@@ -130,4 +149,4 @@ def install(patches: Patches) -> None:
         _patch_module(patches, sys.modules[name])
     finder = _OnImport(functools.partial(_patch_module, patches))
     sys.meta_path.insert(0, finder)
-    patches.on_undo(lambda: finder in sys.meta_path and sys.meta_path.remove(finder))
+    patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)

@@ -105,7 +105,7 @@ class SimulatedGpu(TorchFunctionMode):
                 result = _UNUSUAL
             if type(result) is Tensor:
                 try:
-                    storage = result.untyped_storage()
+                    storage: Any = result.untyped_storage()
                 except RuntimeError:
                     return tag(result, gpu)
                 if storage._gpukit.gpu is None:  # the rest is `gpu.allocate`, where no peak or limit is near

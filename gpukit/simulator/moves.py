@@ -127,7 +127,8 @@ def from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
     source = gpu_of(data) if isinstance(data, Tensor) else None
     if len(args) == 3:
-        args, kwargs = args[:2], {**kwargs, "device": args[2]}
+        kwargs = {**kwargs, "device": args[2]}
+        args = args[:2]
     if kwargs.get("device") is None and not source:
         return calls.create(func, args, kwargs, None)
     device = name_of(source) if kwargs.get("device") is None else as_device(kwargs["device"])

@@ -28,7 +28,7 @@ class Stream(torch._C.Stream):  # so that `tensor.record_stream` accepts it
     device_type = _CUDA_DEVICE_TYPE
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return super().__new__(cls, "cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, "cpu")
 
     def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
         index = identity.get("device_index", None if device is None else as_device(device).index)
@@ -45,11 +45,11 @@ class Stream(torch._C.Stream):  # so that `tensor.record_stream` accepts it
 
     def synchronize(self) -> None: ...
 
-    def wait_event(self, event: "Event") -> None: ...
+    def wait_event(self, event: Any) -> None: ...
 
-    def wait_stream(self, stream: "Stream") -> None: ...
+    def wait_stream(self, stream: Any) -> None: ...
 
-    def record_event(self, event: "Event | None" = None) -> "Event":
+    def record_event(self, event: Any = None) -> Any:
         event = event or Event()
         event.record(self)
         return event

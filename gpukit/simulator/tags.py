@@ -48,7 +48,7 @@ def storage_of(tensor: Tensor) -> Any:
 
 def gpu_of(tensor: Tensor) -> Gpu | None:
     storage = storage_of(tensor)
-    return None if storage is None else storage._gpukit.gpu  # type: ignore[no-any-return]
+    return None if storage is None else storage._gpukit.gpu
 
 
 def device_of(tensor: Tensor) -> torch.device:

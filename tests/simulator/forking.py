@@ -13,7 +13,8 @@ def in_child(job, seconds=60):
         pid = os.fork()
         if pid == 0:
             try:
-                signal.alarm(seconds)
+                signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time, so that a busy machine changes nothing
+                signal.alarm(10 * seconds)
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
                 os.dup2(2, 1)
                 try:

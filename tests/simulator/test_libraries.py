@@ -37,8 +37,7 @@ def fit(model, optimizer, loader, backward):
     assert loss.item() < 0.05
 
 
-def test_a_hugging_face_model_trains_generates_and_reloads(one_gpu, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def test_a_hugging_face_model_trains_generates_and_reloads(one_gpu, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(
         vocab_size=32, n_positions=32, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
@@ -54,6 +53,18 @@ def test_a_hugging_face_model_trains_generates_and_reloads(one_gpu, tmp_path, mo
     assert reloaded.generate(tokens[:, :3], max_new_tokens=9).equal(tokens)
     with pytest.raises(RuntimeError, match="index is on cpu"):
         reloaded(tokens.cpu())
+
+
+def test_distilgpt2_generates_what_it_does_on_the_cpu(one_gpu):
+    transformers = pytest.importorskip("transformers")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("offline: the tiny model above stands in")
+    prompt = torch.tensor([[464, 3139, 286, 4881, 318]])
+    expected = model.generate(prompt, max_new_tokens=4, do_sample=False)
+    got = model.to("cuda").generate(prompt.to("cuda"), max_new_tokens=4, do_sample=False)
+    assert got.is_cuda and got.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("precision", ["no", "fp16"])

@@ -49,6 +49,21 @@ def test_walls_raise_a_clear_error(gpu, attempt):
         attempt()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_script_loads_onto_the_gpu(gpu, tmp_path):
+    torch.jit.save(torch.jit.script(nn.Linear(2, 2)), tmp_path / "script.pt")
+    assert torch.jit.load(tmp_path / "script.pt", map_location="cuda").weight.device == gpu
+
+
+def test_the_profiler_says_that_it_times_the_cpu(gpu):
+    with (
+        pytest.warns(UserWarning, match="cannot be profiled"),
+        torch.autograd.profiler.profile(use_device="cuda") as run,
+    ):
+        torch.ones(2, device=gpu).sin()
+    assert "aten::sin" in run.key_averages().table()
+
+
 def test_fake_tensors_and_tracing_do_not_abort_the_process(python):
     code = """
 import gpukit, torch

@@ -25,7 +25,7 @@ def _backend(call: Call) -> str:
     """The kernel that CUDA picks for a GPU input, or this host for a CPU one."""
     tensors = [getattr(call[name], "values_on_cpu", call[name]) for name in ("input", "weight", "bias")]
     options = [call[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
-    on_cpu = str(torch._C._select_conv_backend(*tensors, *options).name)  # type: ignore[attr-defined]
+    on_cpu = str(torch._C._select_conv_backend(*tensors, *options).name)
     given = call["input"]
     if on_cpu == "Empty" or not given.is_meta:
         return on_cpu

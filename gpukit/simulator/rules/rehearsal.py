@@ -32,14 +32,15 @@ class Double(Tensor):
 
     @staticmethod
     def __new__(cls: Any, values: Tensor, index: int) -> Any:
+        device = torch.device("meta", index)
         double = Tensor._make_wrapper_subclass(
-            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=f"meta:{index}"
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=device
         )
         double.values_on_cpu = values
         return double
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
 
@@ -82,7 +83,7 @@ def _inner_kernel(func: Any, call: Call) -> DispatchKey | None:
 
 class _Stage(TorchDispatchMode):
     def __init__(self, home: int, originals: list[Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.home = home
         self.originals = originals  # the user's storages, which must not be written to
 
@@ -102,7 +103,7 @@ class _Stage(TorchDispatchMode):
             result.requires_grad = True  # matmul chooses between mm and bmm by this
         return result
 
-    def _with_values(self, tensor: Tensor) -> Tensor:
+    def _with_values(self, tensor: Tensor) -> Any:
         """`torch.tensor(data, device=double.device)` makes a plain meta tensor, without values."""
         if tensor.is_meta and not isinstance(tensor, Double):
             return Double(torch.zeros(tensor.shape, dtype=tensor.dtype), self.home)
@@ -124,7 +125,7 @@ class _Stage(TorchDispatchMode):
                 returned[id(values)] = tensor
             return values
 
-        def on_device(values: Tensor) -> Tensor:
+        def on_device(values: Tensor) -> Any:
             if id(values) in returned or device.type != "meta":
                 return returned.get(id(values), values)
             return Double(values, self.home if device.index is None else device.index)
@@ -142,7 +143,7 @@ def is_batch_of_scalars(tensor: Tensor) -> bool:
 
 
 def _without_view_tracking() -> Any:
-    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, True)  # type: ignore[attr-defined]
+    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, True)
 
 
 def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], home: int) -> list[int | None]:
