@@ -43,7 +43,7 @@ class Clash:
 
 def devices_named(message: str) -> list[str]:
     """The devices in an error's text, in CUDA's and in MPS's wordings."""
-    text = re.sub(r"\(when checking argument.*", "", message).lower()
+    text = re.sub(r"\(when checking argument.*|either on cpu or", "", message).lower()
     text = re.sub(r"torch\.(float|double|half|long|int|bfloat16|byte|bool)tensor|cpu\w+type", " cpu ", text)
     found = re.findall(r"\b(cpu|(?:cuda|mps|xpu|meta)(?::\d+)?)", text)
     bare = {each for each in found if any(other.startswith(each + ":") for other in found)}

@@ -137,7 +137,7 @@ def disturbed(step: Step, covered: frozenset[ast.stmt]) -> bool:
         if use.statement in covered and not usage.needs_host(use):
             continue
         if is_model(step.value):
-            if usage.ran(use) and usage.runs_model(use):
+            if usage.ran(use) and (usage.runs_model(use) or usage.adds_layer(use)):
                 return True
         elif usage.needs_host(use) or (usage.ran(use) and not usage.is_harmless(use)):
             return True

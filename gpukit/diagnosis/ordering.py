@@ -22,7 +22,11 @@ def move_of(model: Any, near: Expr, device: str) -> Expr | None:
         for call in program.calls(name, near.scope):
             moved = value(unchained(call))
             is_move = is_module(moved) and values.destination(call) == device and program.has_run(call, loops=True)
-            if is_move and any(id(each.value) in wanted for each in program.tensors(moved)):
+            if (
+                is_move
+                and not values.is_skipped(call)
+                and any(id(each.value) in wanted for each in program.tensors(moved))
+            ):
                 found.append(call)
                 break
     return max(found, key=program.moment, default=None)
@@ -75,4 +79,4 @@ def _runs_between(model: Expr, first: Expr, last: Expr) -> bool:
         if made
         else ()
     )
-    return any(map(usage.runs_model, between))
+    return any(usage.runs_model(use) for use in between if use.statement is not first.node)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -23,6 +24,8 @@ from gpukit.source.units import Function, Position, Unit, called_name, end, hold
 
 # A search through history reads this many of the newest cells that mention what it is after.
 SEARCHED_CELLS = 100
+# For a function that has returned: how many of its calls are looked at, and through how many callers.
+_RUNS, _CALLERS = 6, 3
 _SMALL = Limits(depth=6, width=2_000, objects=5_000, items=100_000)
 # Library functions that hand their arguments on as they are.
 _PASS_THROUGH = re.compile(r"_?(wrapped_)?call_impl|decorate_\w+|inner|wrapper|wrapped|__torch_function__")
@@ -110,6 +113,7 @@ class Program:
         self.values: dict[Expr, Any] = {}
         self.entered: dict[Expr, Scope | None] = {}
         self.fuel = 20_000
+        self._named: dict[str, list[str]] = {}
         self._tops: dict[Unit, Scope] = {}
         self._binding: dict[tuple[str, str | None], list[Unit]] = {}
         self._found: dict[int, tuple[object, list[Found], set[str]]] = {}
@@ -263,13 +267,20 @@ class Program:
             return
         found = [scope for scope in reversed(self.stack) if scope.function is function]
         name, owner = getattr(function, "name", ""), unit.parent(function)
-        name = owner.name if name == "__init__" and isinstance(owner, ast.ClassDef) else name
-        if name and name != "forward" and depth < 2:
-            for _, call in zip(range(6), self.calls(name, self.top(unit, variables), depth + 1), strict=False):
-                if all(scope.caller != call for scope in found):
-                    found.append(_with_object(bind(Scope(self, unit, function, variables), call), name))
+        names = [name] if name else []
+        if isinstance(owner, ast.ClassDef) and name in ("__init__", "__call__", "forward"):
+            names = [owner.name] if name == "__init__" else self._instances(owner.name, variables)
+        calls = (call for each in names for call in self.calls(each, self.top(unit, variables), depth + 1))
+        for call in islice(calls, _RUNS if depth < _CALLERS else 0):
+            if all(scope.caller != call for scope in found):
+                found.append(_with_object(bind(Scope(self, unit, function, variables), call), names[0]))
         for scope in found or [Scope(self, unit, function, variables)]:
             yield Expr(node, scope)
+
+    def _instances(self, class_name: str, variables: Mapping[str, Any]) -> list[str]:
+        if class_name not in self._named:
+            self._named[class_name] = [name for name, each in list(variables.items()) if type_name(each) == class_name]
+        return self._named[class_name]
 
     def tensors(self, obj: Any) -> list[Found]:
         """The tensors that an object holds; for a module, those that `.to()` moves."""

@@ -8,7 +8,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from gpukit.diagnosis import live, ordering, usage, values
-from gpukit.diagnosis.bindings import bindings
+from gpukit.diagnosis.bindings import Binding, bindings, uses
 from gpukit.diagnosis.causes import leaves
 from gpukit.diagnosis.causes.stale import trainers
 from gpukit.diagnosis.findings import Finding, Kind, label, to_report
@@ -18,6 +18,7 @@ from gpukit.placement.looking import instance_dict, is_module, is_tensor
 from gpukit.placement.parts import is_optimizer
 from gpukit.report import Counterpart, Report
 from gpukit.source import frames, patches, record
+from gpukit.source.units import holds
 
 # Offloading: gradients are handed from the working copy to the one that the optimizer holds.
 _COPIES_GRADIENTS = r"\._?grad(\.data)?(\s*\+?=\s*(?!=|\s|None)|\.(copy|add)_)"
@@ -130,23 +131,37 @@ def _check(name: str, held: Any, end: Expr, words: set[str], everything: bool) -
 
 
 def _lost_leaf(name: str, tensor: Any, end: Expr) -> Finding | None:
-    """A copy is fine while its original has a name of its own, or while nobody wants its gradient."""
+    """A copy is fine while nobody wants its gradient, or expects it to train."""
     leaf, variables, program = leaves.leaf_behind(tensor), {**end.scope.globals, **end.scope.locals}, end.program
     made = next(bindings(name, end), None)
     if made is None or made.source is None or live.tensor_field(tensor, "retains_grad"):
         return None
     move = leaves.the_move(made.source)
     moved = values.receiver(move) if move else None
-    if moved is None or (not isinstance(moved.node, ast.Call) and moved.text != name):
+    if move is None or moved is None:
         return None
     is_held = any(
-        is_optimizer(each) and any(leaf is one for one in live.optimized(each)) for each in list(variables.values())
+        leaf is one for each in list(variables.values()) if is_optimizer(each) for one in live.optimized(each)
     )
     is_wanted = any(program.mentioning(rf"\b{re.escape(name)}\.grad\b", end.scope))
-    if not (is_held or is_wanted or live.is_parameter(leaf)):
+    if isinstance(moved.node, ast.Call) or moved.text == name:
+        is_mistake = is_held or is_wanted or live.is_parameter(leaf)
+    else:
+        is_mistake = is_wanted or (is_held and _outlives_steps(made, end))
+    if not is_mistake:
         return None
     finding = leaves.explain_copy(name, made.source, tensor)
     return replace(finding, patches=leaves.with_siblings(finding)) if finding else None
+
+
+def _outlives_steps(made: Binding, end: Expr) -> bool:
+    """Whether a copy is made once and then used in a loop that updates the original, and so never changes."""
+    for use in uses(made):
+        loop = usage.outer_statement(use, made.target)
+        steps = (each for each in use.unit.index.calls.get("step", ()) if holds(loop, each))
+        if isinstance(loop, ast.For | ast.While) and any(steps) and end.program.has_run(use):
+            return True
+    return False
 
 
 def _idle(name: str, optimizer: Any, end: Expr, words: set[str], everything: bool) -> Finding | None:

@@ -179,6 +179,8 @@ class _Tracer:
         owner = value(base)
         if is_data(owner) or type(owner) in (live.Mark, live.Guess):
             return step, base, ()
+        if computed := values.from_property(step.expr):
+            return step, computed, step.path
         if live.is_mapping(owner) or looking.is_a(owner, tuple):
             return step, base, (node.attr, *step.path)
         if (

@@ -96,6 +96,14 @@ def runs_model(use: Expr, depth: int = 0) -> bool:
     return not names or depth > 2 or any(runs_model(Expr(each, scope), depth + 1) for each in readings)
 
 
+def adds_layer(use: Expr) -> bool:
+    """Whether a module is given a new part here, which a move before this line would miss."""
+    last = list(chain(use))[-1]
+    if isinstance(getattr(last.node, "ctx", None), ast.Store) and isinstance(last.parent, ast.Assign):
+        return not live.is_plain(value(last.at(last.parent.value)))
+    return called_name(last.node) in ("add_module", "append", "insert", "register_buffer", "register_parameter")
+
+
 def ran(use: Expr) -> bool:
     """`has_run`, where a function that is not on the stack counts as run if a call of it has."""
     scope, program = use.scope, use.program

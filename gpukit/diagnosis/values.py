@@ -13,7 +13,7 @@ import torch
 
 from gpukit.diagnosis import live
 from gpukit.diagnosis import vocabulary as words
-from gpukit.diagnosis.bindings import Binding, bindings, in_comprehension, is_current, is_local
+from gpukit.diagnosis.bindings import Binding, bindings, carried, in_comprehension, is_current, is_local
 from gpukit.diagnosis.live import ANY, CPU, PLAIN, UNKNOWN, Guess, Many, Mark, is_data, is_model
 from gpukit.diagnosis.operations import combined, library_call, select
 from gpukit.diagnosis.scopes import Expr, Scope, bind
@@ -51,6 +51,9 @@ def is_skipped(expr: Expr, reader: Expr | None = None) -> bool:
         if isinstance(branch, ast.If) and not holds(branch.test, expr.node):
             if reader and reader.unit is expr.unit and holds(branch, reader.node):
                 break
+            names = (expr.at(each) for each in ast.walk(branch.test) if isinstance(each, ast.Name))
+            if any(any(carried(each.text, each)) for each in names):
+                continue  # it may go another way on each turn of a loop
             if truth(expr.at(branch.test)) is (not any(holds(part, expr.node) for part in branch.body)):
                 return True
     return False
@@ -265,6 +268,17 @@ def _method(expr: Expr, name: str, held: Any) -> Any:
     return PLAIN if held is PLAIN or live.package(held).startswith(("numpy", "math")) else None
 
 
+def from_property(expr: Expr) -> Expr | None:
+    """What one of the user's properties returns, read from its source."""
+    assert isinstance(expr.node, ast.Attribute)
+    base = expr.at(expr.node.value)
+    found = looking.class_attribute(type(value(base)), expr.node.attr)
+    if expr not in expr.program.entered and type(found) is property and expr.scope.depth < _CALL_DEPTH:
+        expr.program.entered[expr] = expr.program.enter(found.fget, expr, value(base))
+    scope = expr.program.entered.get(expr)
+    return next(reversed(results(scope)[0]), None) if scope else None
+
+
 def _attribute(expr: Expr, node: ast.Attribute) -> Any:
     held = value(expr.at(node.value))
     if is_data(held):
@@ -278,6 +292,8 @@ def _attribute(expr: Expr, node: ast.Attribute) -> Any:
         return PLAIN if node.attr in words.DESCRIBING else UNKNOWN
     if is_a(held, torch.device) and node.attr == "type":
         return held.type
+    if computed := from_property(expr):
+        return value(computed)
     return PLAIN if held is PLAIN else live.attribute(held, node.attr)
 
 

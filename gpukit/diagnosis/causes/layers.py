@@ -18,8 +18,9 @@ from gpukit.placement.looking import is_a, is_module, type_name
 from gpukit.placement.parts import is_optimizer
 from gpukit.source import patches
 from gpukit.source.patches import Patch
-from gpukit.source.units import called_name, holds
+from gpukit.source.units import called_name
 
+_REPEATING = ast.For | ast.While | ast.ListComp | ast.GeneratorExp | ast.DictComp
 _NEW = "A new layer always starts on the CPU: an earlier `.to()` does not reach it."
 
 
@@ -80,10 +81,16 @@ def _hoisted(made: Expr, named: Step | None, layer: Any, owner: Any, guard: ast.
     unit, scope, statement = made.unit, made.scope, made.statement
     setup = next((each for each in methods(owner, made) if each.name == "__init__"), None)
     text = _with_sizes(made, layer)
-    in_loop = any(
-        isinstance(each, ast.For | ast.While | ast.comprehension | ast.ListComp) for each in unit.ancestors(made.node)
-    )
+    in_loop = any(isinstance(each, _REPEATING) for each in unit.ancestors(made.node))
     if setup is None or not isinstance(setup.function, ast.FunctionDef) or text is None or in_loop:
+        return []
+    # Numbers read off this instance need not hold for another.
+    built = list(made.program.calls(type_name(owner), scope))
+    if text != made.text and len({call.node for call in built}) > 1:
+        return []
+    if text != made.text and any(
+        isinstance(each, _REPEATING) for call in built for each in call.unit.ancestors(call.node)
+    ):
         return []
     is_whole = isinstance(statement, ast.Assign) and statement.value is made.node
     if named and named.holder and is_whole:
@@ -147,12 +154,18 @@ def replaced(clash: Clash) -> Finding | None:
         made, is_all = built, True  # a wrapper, made around a layer that had moved
     where = f" in {label(made)}," if made else ""
     notes = [f"`{name}` was added{where} after the rest of the model had moved to {clash.expected}.", _NEW]
-    if made and is_all and (live.is_model(value(made)) or (live.is_model(step.value) and value(made) is live.UNKNOWN)):
+    if (
+        made
+        and (is_all or called_name(made.parent) == "append")
+        and (live.is_model(value(made)) or (live.is_model(step.value) and value(made) is live.UNKNOWN))
+    ):
         to = target(made, clash.expected)
         change = patches.append(made.unit, made.node, to.move)
         return Finding(Kind.LAYER_REPLACED, name, made, notes, f"move the new layer too, with `{to.move}`.", change)
     advice = f"move `{root.name if root else name}` again, now that it is complete."
-    return Finding(Kind.LAYER_REPLACED, name, made, notes, advice, move_again(root, clash) if root else [])
+    is_before = made is not None and clash.program.moment(made) < (clash.program.present(made.unit)[0], (0, 0))
+    changes = move_again(root, clash, every_time=not is_before) if root else []
+    return Finding(Kind.LAYER_REPLACED, name, made, notes, advice, changes)
 
 
 def full_name(step: Step) -> str:
@@ -198,7 +211,9 @@ def _put_in(step: Step) -> Expr | None:
                 continue
             for run in program.runs(unit, variables, node.value):
                 held = value(run)
-                if held is step.holder.owner and (node in calls or isinstance(node, ast.Subscript)):
+                if (held is step.holder.owner or held is step.value) and (
+                    node in calls or isinstance(node, ast.Subscript)
+                ):
                     given = (each for each, _ in fillers(run, held))
                     return next((each for each in given if values.devices(each) == {live.CPU}), None)
                 if node in stores and isinstance(node, ast.Attribute) and any(held is each for each in weights):
@@ -236,13 +251,14 @@ def _partly_moved(clash: Clash, name: str, root: Step | None) -> Finding:
     return Finding(Kind.MODEL_NOT_MOVED, name, made, [note], f"move the whole of `{root.name}`.", changes)
 
 
-def move_again(root: Step, clash: Clash) -> list[Patch]:
+def move_again(root: Step, clash: Clash, *, every_time: bool = False) -> list[Patch]:
     """Move a module just before the statement that failed."""
     use = root.expr if root.binding is None or root.binding.target.scope.function else outermost(root.expr)
     made = root.binding.target if root.binding else None
     statement = usage.outer_statement(use, made)
     # In a loop that also swaps the layer, the move has to be repeated.
-    if any(holds(statement, each) for each in use.unit.index.attributes.get("cpu", ())):
+    stores = (each for each in ast.walk(statement) if isinstance(each, ast.Attribute | ast.Subscript))
+    if every_time or any(isinstance(each.ctx, ast.Store) for each in stores if root.name in use.at(each).text):
         statement = use.statement
     to = target(use.at(statement), clash.expected)
     return [patches.insert_before(use.unit, statement, root.name + to.move)]

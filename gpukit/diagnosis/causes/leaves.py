@@ -92,7 +92,8 @@ def _leaf_on_device(move: Expr, moved: Expr, name: str) -> list[Patch]:
         is_early = made is not None and not all(next(bindings(each, made), None) for each in names)
         if made is None or is_early or not re.search("Parameter|requires_grad", made.text):
             # A new leaf will do, unless an optimizer holds the old one.
-            is_held = any(is_optimizer(each) for each in list(move.scope.globals.values())) and not move.scope.function
+            optimizers = filter(is_optimizer, list(move.scope.globals.values()))
+            is_held = any(live.device(one) == live.CPU for each in optimizers for one in live.optimized(each))
             return [] if is_held else patches.append(move.unit, move.node, ".detach().requires_grad_()")
         is_rebinding = getattr(move.statement, "value", None) is move.node and moved.text == name
         moved, dropped = made, patches.delete(move.unit, move.statement) if is_rebinding else dropped

@@ -227,6 +227,15 @@ def _batch_line(pattern: Expr, sample: Any, to: Target) -> str | None:
 def pinned(program: Program, message: str) -> Finding | None:
     site, found = program.site, failing_loader(program)
     why = "Pinning speeds up the copy from the CPU to a GPU; data that is already there does not need it."
+    if (
+        found is None
+        and isinstance(site.node, ast.Call)
+        and values.is_factory(site)
+        and keyword(site.node, "pin_memory")
+    ):
+        text = f"`{short(site.text)}` is made on a GPU, and only CPU tensors can be pinned."
+        change = patches.drop_keyword(site.unit, site.node, "pin_memory")
+        return Finding(Kind.PINNED_GPU_DATA, site.text, site, [why], "leave out `pin_memory`.", [change], text, site)
     if found is None:
         use = values.receiver(site)
         if use is None or called_name(site.node) != "pin_memory" or not isinstance(site.node, ast.Call):

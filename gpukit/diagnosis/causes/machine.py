@@ -26,12 +26,7 @@ def checkpoint(program: Program, message: str) -> Finding | None:
     number = re.search(r"on CUDA device (\d+)", message)
     saved_on = f"cuda:{number[1]}" if number else "a GPU"
     is_load = values.callee(site) is torch.load
-    name = (
-        site.at(node.args[0]).text
-        if is_load and node.args and not isinstance(node.args[0], ast.Constant)
-        else site.text
-    )
-    name = name if len(name) < 40 and name.replace(".", "_").isidentifier() else short(site.text)
+    name = short(site.text)
     notes = ["A checkpoint remembers each tensor's device, and `torch.load` puts the tensors back there."]
     changes: list[Patch] = []
     if is_load and len(node.args) < 2:
@@ -45,7 +40,7 @@ def checkpoint(program: Program, message: str) -> Finding | None:
         [*notes, "" if number else _SIMULATE],
         f'say where the tensors should go, with `map_location="{"cuda:0" if number else "cpu"}"`.',
         changes,
-        message=f"`{short(name)}` was saved from {saved_on}, which this machine does not have.",
+        message=f"`{name}` wants to put tensors on {saved_on}, which this machine does not have.",
         site=site,
         device=saved_on if number else "cuda",
         expected="cuda:0" if number else live.CPU,
@@ -73,6 +68,9 @@ def _asked(site: Expr) -> tuple[str, Expr | None]:
 def no_cuda(program: Program, message: str) -> Finding | None:
     site = program.site
     name, literal = _asked(site)
+    stored = getattr(site.statement, "targets", [None])[0]
+    if name == short(site.text) and isinstance(stored, ast.Name | ast.Attribute):
+        name = site.at(stored).text
     choice = f'"cuda" if {rewrites.torch_name(site)}.cuda.is_available() else "cpu"'
     is_variable = literal is not None and literal.statement is not site.statement
     changes = _portable(site, literal if is_variable else None, choice)
@@ -88,7 +86,7 @@ def no_cuda(program: Program, message: str) -> Finding | None:
         [f"{reason} If there should be a GPU, `gpukit doctor` says why it is not found.", _SIMULATE],
         "use the GPU only where there is one.",
         changes,
-        message=f"`{short(name)}` asks for CUDA, which is not available on this machine.",
+        message=f"`{short(name)}` needs CUDA, which is not available on this machine.",
         site=site,
         device="cuda",
         expected=live.CPU,

@@ -130,7 +130,7 @@ def _is_whole_statement(call: Expr) -> bool:
 def never_returned(clash: Clash) -> Finding | None:
     call = trip(clash)
     if call is None:
-        return None
+        return _taken_back_unseen(clash)
     trail, moved = model_trail(clash), unchained(call)
     name = full_name(next((step for step in trail if step.holder and is_module(step.holder.owner)), subject(trail)))
     notes = [f"`{short(call.text)}` in {label(call)} does not make a copy: a module moves in place."]
@@ -139,6 +139,25 @@ def never_returned(clash: Clash) -> Finding | None:
         notes.append(f"`{short(moved.text)}` shares its layers with `{name}`, so those went to the CPU too.")
     advice, changes = _without_the_trip(clash, call, moved, is_same=is_same)
     return Finding(Kind.MOVED_TO_CPU, name, call, notes, advice, changes)
+
+
+def _taken_back_unseen(clash: Clash) -> Finding | None:
+    """The whole model was on the GPU, and the source does not show what took it off."""
+    trail = model_trail(clash)
+    model = live_model(trail, clash.device) if trail and clash.device == live.CPU else None
+    if model is None or any(step.holder and is_module(step.holder.owner) for step in trail):
+        return None
+    left = next((step.expr for step in trail if values.destination(step.expr) == clash.expected), None)
+    move = ordering.move_of(model, clash.site, clash.expected)
+    left = left or (
+        move if move and value(unchained(move)) is model and move.scope.now and clash.program.has_run(move) else None
+    )
+    if left is None:
+        return None
+    name = subject(trail).name
+    note = f"`{name}` was moved to {clash.expected} in {label(left)}, so something has moved it back since."
+    advice = "look for a call that saves or exports it, and move it to the GPU again afterwards."
+    return Finding(Kind.MOVED_TO_CPU, name, left, [note], advice)
 
 
 def _without_the_trip(clash: Clash, call: Expr, moved: Expr, *, is_same: bool) -> tuple[str, list[Patch]]:
