@@ -11,7 +11,7 @@ from gpukit.diagnosis.clash import Clash
 from gpukit.diagnosis.findings import Finding, Kind, culprit_of, label, listed, short
 from gpukit.diagnosis.live import CPU
 from gpukit.diagnosis.scopes import Expr, Program, Scope
-from gpukit.diagnosis.trail import follow, passed_from
+from gpukit.diagnosis.trail import follow
 from gpukit.diagnosis.values import devices, value
 from gpukit.diagnosis.vocabulary import LENGTHS
 from gpukit.report import Counterpart
@@ -80,12 +80,7 @@ def _cause(clash: Clash) -> Finding:
 
 
 def _completed(finding: Finding, clash: Clash) -> Finding:
-    counterpart = None
-    if clash.other:
-        trail = follow(clash.other, clash.expected)
-        counterpart = Counterpart(
-            short(passed_from(trail).name if trail[0].is_named else clash.other.text), clash.expected
-        )
+    counterpart = Counterpart(short(clash.other.text), clash.expected) if clash.other else None
     other = f"`{counterpart.name}`" if counterpart and counterpart.name != finding.name else "the rest"
     message = f"Device mismatch: `{short(finding.name)}` is on {clash.device}, but {other} is on {clash.expected}."
     site = clash.use if clash.site == clash.program.site and clash.use.scope is clash.site.scope else clash.program.site

@@ -125,7 +125,7 @@ def to_edits(patches: Iterable[Patch]) -> tuple[Edit, ...]:
             if edit is None:
                 return ()
             edits.append(edit)
-    return tuple(edits)
+    return tuple(sorted(edits, key=lambda edit: (edit.file or "", edit.cell or 0, edit.line)))
 
 
 def _is_valid(text: str) -> bool:

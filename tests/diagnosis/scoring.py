@@ -13,6 +13,7 @@ import contextlib
 import io
 import re
 import sys
+import traceback
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -93,6 +94,13 @@ class Run:
         return self.reports[-1].fix.edits if self.reports and self.reports[-1].fix else ()
 
 
+def stop_workers(error):
+    """Left to the garbage collector, a failed loader waits five seconds for each of its workers."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "_next_data" and hasattr(loader := frame.f_locals["self"], "_shutdown_workers"):
+            loader._shutdown_workers()
+
+
 def run(shell, cells, gpus=1):
     """Run cells in an empty namespace until one fails; a cell's id is its index."""
     recorder.detach(shell)
@@ -120,6 +128,7 @@ def run(shell, cells, gpus=1):
             result = shell.run_cell(cell, store_history=True, cell_id=str(index))
             if error := result.error_before_exec or result.error_in_exec:
                 reports += filter(None, [explain(error)])
+                stop_workers(error)
                 break
             reports += silent_mistakes(shell.user_ns)
         modules = {name: each for name, each in shell.user_ns.items() if isinstance(each, torch.nn.Module)}
@@ -185,8 +194,6 @@ def main():
                 try:
                     marks = mark(shell, case, lines.append)
                 except Exception:
-                    import traceback
-
                     lines.append(traceback.format_exc(limit=-4))
                     marks = dict.fromkeys(
                         ["quiet"] if case.kind == "none" else ["named", "classified", "located", "fixed"], False

@@ -1,6 +1,7 @@
 """`explain` around the causes: where code lives, how cells are run, other wordings, and what looking must not do."""
 
 import gc
+import re
 import runpy
 import subprocess
 import sys
@@ -251,11 +252,23 @@ class TestOutOfMemory:
         monkeypatch.setattr(sys, "last_traceback", error.__traceback__, raising=False)
         assert run("torch.zeros(2**19, device='cuda')").culprits[0].name == "sys.last_traceback"
 
+    def test_the_advice_frees_the_traceback(self, run, shell):
+        del shell.showtraceback
+        report = run("def step():\n    scratch = torch.zeros(3 * 2**18, device='cuda')\n    scratch + 1\nstep()")
+        assert report.culprits[0].name == "scratch"
+        recipes = re.findall(r"run `(import .*?)`", str(report))
+        assert len(recipes) == 2
+        for recipe in recipes:
+            assert torch.cuda.memory_allocated() >= 3 * 2**20 or recipe is recipes[1]
+            shell.run_cell(recipe).raise_error()
+        assert torch.cuda.memory_allocated() < 2**20
+
     def test_losses_that_keep_their_graphs(self, run):
         cell = "losses = []\nfor _ in range(99):\n    loss = net(torch.rand(2**16, 2, device='cuda')).mean()\n"
         run(MODEL)
         report = run(cell + "    losses.append(loss)")
         assert (report.culprits[0].name, report.fix.edits[0].new) == ("losses", "    losses.append(loss.item())")
+        assert "Held by graphs" in str(report) or "MiB), graphs" in str(report)
 
 
 def test_a_warning_is_given_once_and_only_for_what_the_cell_mentions(run, shell):

@@ -42,6 +42,7 @@ def cannot_move(program: Program, message: str) -> Finding | None:
     note = "Only tensors and modules can be moved."
     if is_source:
         note = "A loader makes its batches one at a time, on the CPU, so there is nothing to move yet."
+        note += " `gpukit.to(loader, device)` gives one that moves each batch for you." * is_loader(held)
         advice, changes = "move each batch as it arrives.", _per_batch(call, use, held, to)
     elif is_optimizer(held):
         note = "An optimizer works on the model's own parameters, wherever they are."

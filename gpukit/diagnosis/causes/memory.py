@@ -22,9 +22,11 @@ from gpukit.source import patches
 from gpukit.source.patches import Patch
 
 _SHOWN = 4
+# A holder is worth naming from one part in this many.
+_SHARE = 20
 _TRACEBACK = "sys.last_traceback"
 _CACHE = re.compile(r"_{1,3}|_\d+|_oh|_i{1,3}|_i\d+|_ih|_dh|In|Out|exit|quit|get_ipython|__\w+__")
-_FORGET = "`import sys; sys.last_value = sys.last_traceback = sys.last_exc = None`"
+_FORGET = "import sys; sys.last_value = sys.last_traceback = sys.last_exc = get_ipython().InteractiveTB.tb = None"
 
 
 def size(count: float) -> str:
@@ -118,17 +120,23 @@ def out_of_memory(program: Program, message: str) -> Finding | None:
     roots, places = _roots(program)
     held, graphs, also = _holders(roots, device)
     kept = next(_kept_graphs(roots, places, graphs), None)
-    names = [name for name, count in held.most_common(_SHOWN) if count and count * 50 >= max(held.values())]
-    notes = [f"Held by {', '.join(f'`{name}` ({size(held[name])})' for name in names)}." if names else ""]
+    is_counted = device.startswith("cuda") and torch.cuda.is_initialized()
+    total = max(torch.cuda.memory_allocated(device) if is_counted else 0, held.total())
+    names = [name for name, count in held.most_common(_SHOWN) if count and count * _SHARE >= total]
+    shares = [f"`{name}` ({size(held[name])})" for name in names]
+    if (rest := total - held.total()) and rest * _SHARE >= total:
+        shares.append(f"graphs kept for a backward pass, and other tensors without a name ({size(rest)})")
+    notes = [f"Held by {', '.join(shares)}." if shares else ""]
     outputs = [name for name in names if name.startswith("Out[")] + [
         each for name in names for each in also.get(name, ())
     ]
     if outputs:
         notes.append(f"The notebook keeps the results it displays, such as `{outputs[0]}`; `%reset -f out` frees them.")
-    notes.append(f"This error's traceback keeps its functions' variables alive until you run {_FORGET}.")
+    if program.site.unit.file is None:
+        notes.append(f"The notebook also keeps the last error's variables. To free them, run `{_FORGET}`.")
     variables = [name for name in names if name in places and places[name].scope.function is None]
     advice = f"`del` what you no longer need ({listed(variables)}), or work" if variables else "work"
-    advice += " in smaller batches. Then run `import gc; gc.collect(); torch.cuda.empty_cache()`."
+    advice += " in smaller batches. Then, in a new cell, run `import gc; gc.collect(); torch.cuda.empty_cache()`."
     changes: list[Patch] = []
     if kept:
         names = [kept[0], *(name for name in names if name != kept[0])]

@@ -28,10 +28,14 @@ def subject(trail: Trail, index: int | None = None) -> Step:
         unnamed = next(helpers, trail[-1] if values.is_factory(trail[-1].expr) else step)
         step = next((each for each in trail if each.is_named), unnamed)
     # Far down a chain of calculations, the variable that was passed on is the one the user will know.
-    home = step.binding.target.scope if step.binding and not moves.is_batch(step) else None
-    beside = [each for each in trail[:index] if each.is_named and each.binding and each.binding.target.scope is home]
-    if len({each.name for each in beside}) > 2 and live.is_data(beside[0].value):
-        step = beside[0]
+    if step.binding and not moves.is_batch(step):
+        home = step.binding.target.scope.function
+        beside = [
+            each
+            for each in trail[:index]
+            if each.is_named and each.binding and each.binding.target.scope.function is home
+        ]
+        step = beside[0] if len({each.name for each in beside}) > 2 and live.is_data(beside[0].value) else step
     position = next(n for n, each in enumerate(trail) if each is step)
     if position and live.is_mapping(step.value) and isinstance(trail[position - 1].expr.node, ast.Subscript):
         unpacked = (
