@@ -62,8 +62,12 @@ def test_running_out_is_recoverable():
     ],
 )
 def test_what_cannot_fit_is_refused_before_the_host_allocates_it(make):
-    with gpukit.simulate(memory="64MiB"), torch.profiler.profile(profile_memory=True) as profile:
-        pytest.raises(torch.OutOfMemoryError, make)
+    with (
+        gpukit.simulate(memory="64MiB"),
+        torch.profiler.profile(profile_memory=True) as profile,
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        make()
     assert max(event.cpu_memory_usage for event in profile.events()) < 64 * MIB
 
 

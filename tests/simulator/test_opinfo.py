@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 
 import pytest
 import torch
@@ -41,7 +40,9 @@ def assert_same_on_gpu(got, expected, *, values=True, anywhere=False):
 
 
 def runs_on_both(op):
-    return opinfo.common_dtype(op) is not None
+    """Not jiterator's custom CUDA kernels, nor samples that read memory outside the tensor, which no move copies."""
+    alone = op.name.startswith("jiterator") or opinfo.label(op) == "as_strided.partial_views"
+    return opinfo.common_dtype(op) is not None and not alone
 
 
 @pytest.mark.parametrize("op", sample(filter(runs_on_both, op_db), 0.25), ids=opinfo.label)
@@ -78,8 +79,8 @@ def to_gpu(value):
 @pytest.mark.parametrize("info", sample(module_db, 0.3), ids=lambda info: info.name)
 def test_a_module_gives_the_cpus_values_and_gradients_on_cuda(info):
     torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"):
-        inputs = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=True)
+    dtype = torch.float64 if "Fractional" in info.name else torch.float32  # as its stored random samples are
+    inputs = info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=False, training=True)
     for each in opinfo.spread(inputs, opinfo.SAMPLES_PER_OPERATOR):
         made = each.constructor_input
         torch.manual_seed(0)
@@ -91,5 +92,6 @@ def test_a_module_gives_the_cpus_values_and_gradients_on_cuda(info):
         expected = forward_and_backward(module, *call)
         with gpukit.simulate():
             got = forward_and_backward(twin.cuda(), *to_gpu(twin_call))
-            packed = isinstance(call[0][0], torch.nn.utils.rnn.PackedSequence)  # its batch sizes stay on the CPU
+            # A packed sequence's batch sizes stay on the CPU.
+            packed = any(isinstance(arg, torch.nn.utils.rnn.PackedSequence) for arg in call[0])
             assert_same_on_gpu(got, expected, anywhere=packed)

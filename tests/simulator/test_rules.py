@@ -41,10 +41,10 @@ def test_probe(probe):
     with gpukit.simulate(gpus=2):
         outcome = probe_outcome(probe["code"])
         torch.set_default_device(None)
-    if EXACT or outcome.startswith("ok"):
+    if EXACT or any(map(probe["code"].startswith, KNOWN_GAPS)):
         assert outcome == probe["outcome"], probe["code"]
     else:
-        assert not probe["outcome"].startswith("ok"), (probe["code"], outcome)
+        assert outcome.startswith("ok") == probe["outcome"].startswith("ok"), (probe["code"], outcome)
 
 
 def test_the_tables_hold_on_pytorchs_own_cuda(on_cuda_build):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gpukit.simulator.rules.checks import Call, Refused, is_cpu_scalar, iterator, place, pointwise
+from gpukit.simulator.rules.checks import SAME_DEVICE, Call, Refused, is_cpu_scalar, iterator, place, pointwise
 
 
 def _anything(call: Call) -> None:
@@ -33,7 +33,7 @@ def _addcmul(call: Call) -> None:
     if is_cpu_scalar(call["self"]):
         raise Refused(refusal.format("self"))
     if is_cpu_scalar(call["tensor1"]):
-        advice = " However, CPU Scalar support for tensor2 is supported, Please swap your tensor1 and tensor2 terms."
+        advice = " However, CPU Scalar support for tensor2 is supported, please swap your tensor1 and tensor2 terms."
         raise Refused(refusal.format("tensor1") + advice)
 
 
@@ -89,6 +89,18 @@ def _fused_step(call: Call) -> None:
     iterator([], [tensor for name, tensor in call.tensors() if name != "lr"])
 
 
+def _mse_loss(call: Call) -> None:
+    if is_cpu_scalar(call["self"]):  # the result is then made on the CPU, and named first
+        raise Refused(f"{SAME_DEVICE}found at least two devices, cpu and {place(call['target'])}!")
+    _no_scalars(call)
+
+
+def _segments(call: Call) -> None:
+    for name in ("lengths", "offsets"):
+        if call[name] is not None and place(call[name]) != place(call["data"]):
+            raise Refused(f"Expected data.get_device() == {name}_value.get_device() to be true, but got false.")
+
+
 def _sorter(call: Call) -> None:
     sorter, boundaries = call["sorter"], call["sorted_sequence"]
     if sorter is not None and place(sorter) != place(boundaries):
@@ -101,7 +113,7 @@ def _sorter(call: Call) -> None:
 # In place of TensorIterator's usual rule. Names are without the trailing underscore of in-place operators.
 INSTEAD: dict[str, Callable[[Call], None]] = {
     **dict.fromkeys(("_foreach_copy", "bernoulli", "copy", "ctc_loss", "fill", "is_set_to", "resize_as"), _anything),
-    **dict.fromkeys(("addcdiv", "binary_cross_entropy", "binomial", "mse_loss"), _no_scalars),
+    **dict.fromkeys(("addcdiv", "binary_cross_entropy", "binomial"), _no_scalars),
     **dict.fromkeys(("lerp", "smooth_l1_loss"), _scalars_unread),
     **dict.fromkeys(("index", "_unsafe_index"), _index),
     **dict.fromkeys(("index_put", "_index_put_impl", "_unsafe_index_put"), _index_put),
@@ -109,13 +121,15 @@ INSTEAD: dict[str, Callable[[Call], None]] = {
     "addcmul": _addcmul,
     "index_fill": _index_fill,
     "masked_fill": _masked_fill,
+    "mse_loss": _mse_loss,
     "where": _where,
 }
 # Their result is on their first operand's device, even if that is the CPU.
 FOLLOW_FIRST = frozenset({"copy", "ctc_loss", "fill", "index_fill", "index_put", "_unsafe_index_put"})
-# Before the operator's other checks.
+# Besides the generated check, or before the inner operators'.
 ALSO: dict[str, Callable[[Call], None]] = {
     "_foreach_add": _foreach_scalar,
     "_foreach_mul": _foreach_scalar,
     "searchsorted": _sorter,
+    "segment_reduce": _segments,
 }

@@ -56,13 +56,15 @@ def _inner_kernel(func: Any, call: Call) -> DispatchKey | None:
     on_gpu, mixed = any(device.type == "meta" for device in devices), len(devices) > 1
     if on_gpu and name in layers.CHECKS:
         layers.CHECKS[name](call)
+    if mixed and kernel and kernel.checked:
+        checks.generated(call, kernel.wrapper)
     if mixed and name in by_hand.ALSO:
         by_hand.ALSO[name](call)
 
     if on_gpu and name in ("convolution", "_convolution"):
         layers.convolution(call)
-    elif mixed and kernel and kernel.checked:
-        checks.generated(call, kernel.wrapper)
+    elif kernel and kernel.checked:
+        pass  # checked above
     elif mixed and name in by_hand.INSTEAD:
         by_hand.INSTEAD[name](call)
     elif kernel and not name.startswith("_foreach_"):

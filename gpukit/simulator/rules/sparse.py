@@ -8,6 +8,7 @@ from gpukit.simulator.tags import device_of
 
 # Function: its kernel, and that kernel's name for each operand in the order given.
 _PRODUCTS = {
+    "sparse_sampled_addmm": ("sparse_sampled_addmm", ("self", "mat1", "mat2")),
     **dict.fromkeys(("matmul", "mm", "spmm"), ("mm", ("self", "mat2"))),
     **dict.fromkeys(("addmm", "_sparse_addmm"), ("addmm", ("self", "mat1", "mat2"))),
 }

@@ -47,6 +47,8 @@ def _signature(value: Any) -> Any:
         return gpu.index if gpu else value.device, dim, size, value.dtype, value.layout
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
+    if type(value) is int:
+        return max(-1, min(value, 2))
     return value if value is None or isinstance(value, bool | str) else type(value)
 
 
