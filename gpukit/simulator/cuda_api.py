@@ -131,7 +131,7 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda.nvtx, "_nvtx", types.SimpleNamespace(**dict.fromkeys(markers, lambda *args: 0)))
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
     patches.wrap(torch.backends.cuda, "is_built", lambda _: True)
-    patches.wrap(torch.backends.cudnn, "is_acceptable", lambda _, tensor: False)  # or RNNs would call cuDNN
+    patches.wrap_optional("torch.backends.cudnn.is_acceptable", lambda _, tensor: False)  # or RNNs would call cuDNN
     patches.on_undo(_forget_default_device)
     patches.wrap(DeviceContext, "__enter__", mode.beneath_default_device)
     patches.wrap(DeviceContext, "__exit__", mode.beneath_default_device)

@@ -60,6 +60,8 @@ def _set_default_type(original: Any, kind: Any) -> None:
 
 def install(patches: Patches) -> None:
     for name in (f"{kind}Tensor" for kind in _KINDS):
+        if not (hasattr(torch, name) and hasattr(torch.cuda, name)):  # PyTorch means to drop them
+            continue
         on_host = getattr(torch, name)
         for module, device in ((torch, "cpu"), (torch.cuda, "cuda")):
             real = getattr(module, name)
@@ -67,4 +69,4 @@ def install(patches: Patches) -> None:
             replacement = stand_in(real, functools.partial(_construct, on_host, device), accepts)
             replacement.__wrapped__ = real  # type: ignore[attr-defined]
             patches.set(module, name, replacement)
-    patches.wrap(torch, "set_default_tensor_type", _set_default_type)
+    patches.wrap_optional("torch.set_default_tensor_type", _set_default_type)

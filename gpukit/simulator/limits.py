@@ -42,6 +42,7 @@ _no_sensors = _refuse("Reading the card's sensors or its allocator's history", "
 _WALLS: dict[str, dict[str, Callable[..., Any]]] = {
     "torch.export": dict.fromkeys(("export", "export_for_training", "draft_export"), _no_export),
     "torch.export._trace": {"_export": _no_export},
+    _COMPILER: {"export": _no_export},
     "torch.onnx": {"export": _no_export},
     "torch.cuda": {
         **dict.fromkeys(("graph_pool_handle", "make_graphed_callables"), _no_graphs),
@@ -62,7 +63,7 @@ class _OnImport(importlib.abc.MetaPathFinder):
         self.then = then
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name in _WALLS or name == _COMPILER else None
+        spec: Any = PathFinder.find_spec(name, path) if name in _WALLS else None
         if spec is not None:
             execute = spec.loader.exec_module
 
@@ -76,10 +77,9 @@ class _OnImport(importlib.abc.MetaPathFinder):
 
 
 def _patch_module(patches: Patches, module: ModuleType) -> None:
-    if module.__name__ == _COMPILER:
+    if module.__name__ == _COMPILER and hasattr(module, "DynamoStance"):
         # Functions compiled before the simulation, or by other means than torch.compile, run as written too.
         patches.set(module, "_stance", module.DynamoStance("force_eager"))
-        patches.wrap(module, "export", _no_export)
     for name, refusal in _WALLS.get(module.__name__, {}).items():
         if hasattr(module, name):
             patches.wrap(module, name, refusal)
@@ -135,17 +135,16 @@ def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs
 def install(patches: Patches) -> None:
     patches.on_undo(_warned.clear)
     patches.wrap(torch, "compile", _compile)
-    patches.wrap(torch._C.ScriptFunction, "__call__", _call_script)
-    patches.wrap(torch._C.ScriptMethod, "__call__", _call_script)
-    patches.wrap(torch.jit, "load", _load_script)
-    patches.wrap(torch.autograd.profiler.profile, "__init__", _start_profiler)
+    patches.wrap_optional("torch._C.ScriptFunction.__call__", _call_script)
+    patches.wrap_optional("torch._C.ScriptMethod.__call__", _call_script)
+    patches.wrap_optional("torch.jit.load", _load_script)
+    patches.wrap_optional("torch.autograd.profiler.profile.__init__", _start_profiler)
     patches.set(torch.cuda.CUDAGraph, "__new__", staticmethod(_no_graphs))
-    if torch.distributed.is_available():
-        patches.wrap(torch.distributed, "init_process_group", _init_process_group)
+    patches.wrap_optional("torch.distributed.init_process_group", _init_process_group)
     if "USE_HUB_KERNELS" not in os.environ:  # or transformers, on seeing CUDA, downloads compiled kernels for it
         patches.set_item(os.environ, "USE_HUB_KERNELS", "NO")
     patches.wrap(warnings, "_showwarnmsg", show_warning)
-    for name in sys.modules.keys() & {*_WALLS, _COMPILER}:
+    for name in sys.modules.keys() & _WALLS.keys():
         _patch_module(patches, sys.modules[name])
     finder = _OnImport(functools.partial(_patch_module, patches))
     sys.meta_path.insert(0, finder)

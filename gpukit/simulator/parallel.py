@@ -43,4 +43,4 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
 def install(patches: Patches) -> None:
     for copy in (_broadcast, _broadcast_coalesced, _scatter, _gather):
         patches.set(torch._C, copy.__name__, copy)
-    patches.wrap(torch.cuda.nccl, "is_available", lambda _, tensors: False)
+    patches.wrap_optional("torch.cuda.nccl.is_available", lambda _, tensors: False)

@@ -42,6 +42,16 @@ class Patches:
 
         self.set(owner, name, patched)
 
+    def wrap_optional(self, path: str, around: Callable[..., Any]) -> None:
+        """Wrap a function such as "torch.jit.load", unless this release of PyTorch does without it."""
+        home, _, name = path.rpartition(".")
+        try:
+            owner = functools.reduce(getattr, home.split(".")[1:], sys.modules["torch"])
+        except AttributeError:
+            return
+        if hasattr(owner, name):
+            self.wrap(owner, name, around)
+
     def set_item(self, table: MutableMapping[Any, Any], key: object, value: object) -> None:
         before = table.get(key, _ABSENT)
         table[key] = value

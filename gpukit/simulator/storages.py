@@ -83,10 +83,10 @@ def _from_dlpack(original: Any, source: Any, **options: Any) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch, "from_dlpack", _from_dlpack)
-    patches.wrap(torch.utils.dlpack, "from_dlpack", _from_dlpack)
-    patches.wrap(torch._C._nested, "nested_tensor", _make_nested)  # type: ignore[attr-defined]
-    patches.wrap(torch, "_nested_tensor_from_tensor_list", _make_nested)
+    patches.wrap_optional("torch.from_dlpack", _from_dlpack)
+    patches.wrap_optional("torch.utils.dlpack.from_dlpack", _from_dlpack)
+    patches.wrap_optional("torch._C._nested.nested_tensor", _make_nested)
+    patches.wrap_optional("torch._nested_tensor_from_tensor_list", _make_nested)
     make_wrapper = functools.partial(_make_unseen, torch.Tensor._make_wrapper_subclass)
     patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
     patches.wrap(torch.Tensor, "set_", _set)

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this release has no TorchScript")
+
 
 def test_compile_passes_through_with_one_warning(gpu):
     with pytest.warns(UserWarning, match="torch.compile does nothing") as caught:
@@ -20,7 +22,10 @@ def test_compile_passes_through_with_one_warning(gpu):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("convert", [lambda model, x: torch.jit.script(model), torch.jit.trace])
+@needs_torchscript
+@pytest.mark.parametrize(
+    "convert", [lambda model, x: torch.jit.script(model), lambda model, x: torch.jit.trace(model, x)]
+)
 def test_torchscript_runs_with_one_warning(gpu, convert):
     model, inputs = nn.Sequential(nn.Linear(2, 2), nn.ReLU()).to(gpu), torch.ones(1, 2, device=gpu)
     with pytest.warns(UserWarning, match="not checked inside TorchScript") as caught:
@@ -50,6 +55,7 @@ def test_walls_raise_a_clear_error(gpu, attempt):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_a_script_loads_onto_the_gpu(gpu, tmp_path):
     torch.jit.save(torch.jit.script(nn.Linear(2, 2)), tmp_path / "script.pt")
     assert torch.jit.load(tmp_path / "script.pt", map_location="cuda").weight.device == gpu

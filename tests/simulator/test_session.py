@@ -189,6 +189,13 @@ def test_it_refuses_to_start_without_a_private_hook(monkeypatch):
     assert not gpukit.is_simulated()
 
 
+def test_it_starts_on_a_release_that_has_dropped_optional_features(monkeypatch):
+    for name in ("jit.load", "_C.ScriptMethod", "_C._nested", "cuda.HalfTensor", "set_default_tensor_type"):
+        monkeypatch.delattr(f"torch.{name}", raising=False)
+    with gpukit.simulate():
+        assert torch.ones(1, device="cuda").is_cuda
+
+
 def test_a_failed_start_takes_back_what_it_had_changed(monkeypatch):
     monkeypatch.delattr(warnings, "_showwarnmsg")
     with pytest.raises(RuntimeError, match=r"cannot simulate a GPU on torch .*_showwarnmsg"):
