@@ -113,6 +113,6 @@ def stop(shell: InteractiveShell) -> None:
     recorder.detach(shell)
     if session.annotations:
         session.annotations.remove()
-    for close in session.closers:
+    for close in list(session.closers):  # a closer may take itself off the list
         with guarded("close its panel"):
             close()

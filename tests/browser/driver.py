@@ -38,6 +38,7 @@ class Lab:
         self._restored()
 
     def reload(self):
+        self.until(self._layout_is_saved)
         self.page.reload()
         self._restored()
         self.wait_for_kernel()
@@ -139,6 +140,14 @@ class Lab:
             assert time.monotonic() < deadline, "the condition never held"
             self.page.wait_for_timeout(50)
         return result
+
+    def _layout_is_saved(self):
+        """Lab saves its layout a moment after each change."""
+        address = f"{self.server.url}lab/api/workspaces/{self.folder.name}?token={self.server.token}"
+        layout = self.page.request.get(address).json()["data"].get("layout-restorer:data", {})
+        panel_is_open = self.page.locator("#gpukit-panel").is_visible()
+        has_panel = layout.get("right", {}).get("current") == "gpukit-panel"
+        return self.js("panel.context.path") in str(layout.get("main")) and has_panel == panel_is_open
 
     def _restored(self):
         self.page.wait_for_function("window.jupyterapp !== undefined")

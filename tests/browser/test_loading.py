@@ -16,14 +16,14 @@ def test_loads_with_no_history_no_count_no_variable_and_no_torch(lab):
     lab.start()
     panel = open_panel(lab)
     expect(panel).to_contain_text("Open a Python notebook")
-    probe = (
-        "import sys\nprint('gpukit' in sys.modules, 'torch' in sys.modules, len(In), [n for n in dir() if n[0] != '_'])"
-    )
+    probe = """import sys
+names = [name for name in dir() if name[0] != '_' and name not in get_ipython().user_ns_hidden]
+print('gpukit' in sys.modules, 'torch' in sys.modules, len(In), names)"""
     lab.notebook(probe)
     expect(panel).to_contain_text("No tensors or modules yet.")
     lab.run(0)
     assert lab.counts() == [1]
-    assert lab.outputs(0)[0]["text"] == "True False 2 ['In', 'Out', 'exit', 'get_ipython', 'open', 'quit', 'sys']\n"
+    assert lab.outputs(0)[0]["text"] == "True False 2 ['sys']\n"
     expect(status(lab)).to_have_count(0)
 
 

@@ -69,11 +69,11 @@ def from_wheel(environment):
     environment.run("python", "-m", "build", "--outdir", "dist", "source")
     (wheel,) = (environment.folder / "dist").glob("*.whl")
     shutil.rmtree(environment.folder / "source")
-    return f"{wheel}[tutorials]"
+    return [f"{wheel}[tutorials]"]
 
 
 def from_git(environment):
-    return f"gpukit[tutorials] @ git+{CHECKOUT.as_uri()}"
+    return [f"git+{CHECKOUT.as_uri()}", "jupyterlab"]
 
 
 def check_lab(environment):
@@ -115,7 +115,7 @@ def main(ways):
         with tempfile.TemporaryDirectory() as folder:
             environment = Environment(Path(folder))
             environment.run("pip", "install", os.environ.get("GPUKIT_TORCH", "torch"))
-            environment.run("pip", "install", WAYS[way](environment))
+            environment.run("pip", "install", *WAYS[way](environment))
             version = environment.run("gpukit", "--version").split()[-1]
             listed = re.sub(r"\x1b\[\d+m", "", environment.run("jupyter", "labextension", "list"))
             line = re.search(rf"{NAME} v{re.escape(version)} enabled OK.*", listed)

@@ -72,8 +72,9 @@ def test_a_new_page_replaces_the_comm_and_forgets_pages_that_went(new_page):
     assert len(session.current(new.shell).listeners) == 1
 
 
-def test_unloading_leaves_nothing(page):
-    page.run("%load_ext gpukit")
+def test_unloading_leaves_nothing(shell, new_page):
+    shell.run_cell("%load_ext gpukit\nimport gpukit\nwidget = gpukit.panel()")
+    page = new_page("page").connect()
     page.run("%unload_ext gpukit")
     assert page.closed
     assert page.heard[-1]["type"] == "bye"
