@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -112,6 +112,7 @@ class Program:
         self.below: list[FrameType] = []
         self.values: dict[Expr, Any] = {}
         self.entered: dict[Expr, Scope | None] = {}
+        self._suspect: Callable[[Any], bool] | None = None
         self.fuel = 20_000
         self._named: dict[str, list[str]] = {}
         self._tops: dict[Unit, Scope] = {}
@@ -163,6 +164,14 @@ class Program:
     def running(self) -> list[Expr]:
         """What each of the user's frames is running, innermost first."""
         return [Expr(scope.now, scope) for scope in reversed(self.stack) if scope.now]
+
+    def suspect(self, test: Callable[[Any], bool]) -> None:
+        """Say what sort of value the error is about; by default, one on the CPU."""
+        self._suspect = test
+        self.values.clear()
+
+    def is_suspect(self, value: Any) -> bool:
+        return self._suspect(value) if self._suspect else live.CPU in self.devices(value)
 
     def top(self, unit: Unit, variables: Mapping[str, Any]) -> Scope:
         if unit not in self._tops:

@@ -6,6 +6,7 @@ Nothing is run. A temporary becomes a `Guess`, which knows its device and little
 import ast
 import builtins
 from collections.abc import Callable, Iterator
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ from gpukit.placement.looking import is_a, is_module, is_tensor
 from gpukit.source.units import Function, called_name, holds, keyword
 
 _CALL_DEPTH = 4
+_TURNS = 1_000
 
 
 def value(expr: Expr) -> Any:
@@ -68,7 +70,7 @@ def named(name: str, at: Expr) -> Any:
     """The value that a name has at some expression."""
     scope = at.scope
     if loop := in_comprehension(name, at):
-        return scope.inner[name] if name in scope.inner else _bound(loop)
+        return scope.inner[name] if name in scope.inner else _in_turn(loop)
     held = scope.locals if name in scope.locals or is_local(name, scope) else scope.globals
     found = held.get(name, UNKNOWN)
     if found is not UNKNOWN and (is_a(found, type, ModuleType) or is_current(name, at)):
@@ -79,6 +81,19 @@ def named(name: str, at: Expr) -> Any:
     if is_module(found) and _only_moved_since(name, binding, at):
         return found
     return _bound(binding)
+
+
+def _in_turn(loop: Binding) -> Any:
+    """A comprehension's variable. Since Python 3.12 a traceback no longer has it: take the first item that fits."""
+    assert loop.source
+    now, program = loop.source.scope.now, loop.source.program
+    whole = loop.source.unit.parent(loop.source.parent) if loop.source.parent else None
+    over = value(loop.source)
+    if now and whole and holds(whole, now) and not live.is_keyed(over):
+        for row in islice((live.entries(over) or {}).values(), _TURNS):
+            if any(map(program.is_suspect, row if type(row) is tuple and len(loop.path) > 1 else [row])):
+                return select(row, loop.path[1:])
+    return _bound(loop)
 
 
 def _only_moved_since(name: str, binding: Binding, at: Expr) -> bool:

@@ -108,7 +108,7 @@ def delete(unit: Unit, statement: ast.stmt) -> Patch:
 
 
 def to_edits(patches: Iterable[Patch]) -> tuple[Edit, ...]:
-    """Whole-line edits for some patches; none at all if any clashes, is out of date or breaks the syntax."""
+    """Whole-line edits for some patches; none at all if any clashes, is out of date, idle or bad syntax."""
     by_unit: dict[Unit, list[Patch]] = defaultdict(list)
     for patch in dict.fromkeys(patches):
         by_unit[patch.unit].append(patch)
@@ -116,7 +116,7 @@ def to_edits(patches: Iterable[Patch]) -> tuple[Edit, ...]:
     for unit, changes in by_unit.items():
         changes.sort(key=lambda patch: (patch.start, patch.stop))
         text = _applied(unit.text, changes, 0, len(unit.text))
-        if text is None or not _is_valid(text):
+        if text is None or text == unit.text or not _is_valid(text):
             return ()
         for first, last, group in _by_lines(unit, changes):
             begin = unit.offset((first, 0))

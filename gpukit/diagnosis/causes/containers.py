@@ -15,7 +15,7 @@ from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.spelling import Target, was_called_before
 from gpukit.diagnosis.trail import follow, passed_from
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import is_a
+from gpukit.placement.looking import is_a, type_name
 from gpukit.placement.parts import is_loader, is_optimizer
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -27,6 +27,7 @@ def cannot_move(program: Program, message: str) -> Finding | None:
     call = site.at(site.parent) if isinstance(site.parent, ast.Call) and site.parent.func is node else None
     if not isinstance(node, ast.Attribute) or call is None or kind is None:
         return None
+    program.suspect(lambda held: type_name(held) == kind[1])
     use, device = site.at(node.value), values.destination(call)
     held, kind_name = value(use), kind[1]
     given = values.device_argument(call)

@@ -55,6 +55,7 @@ def _is_comprehension(step: Step) -> bool:
 
 def to_numpy(program: Program, message: str) -> Finding | None:
     site, device = program.site, next(iter(devices_named(message)), "cuda:0")
+    program.suspect(lambda held: device in program.devices(held))
     strays = _strays(site)
     # A helper that converts whatever it is given is right as it is: its caller has to hand it CPU data.
     while strays and called_name(site.node) != "numpy" and (caller := _caller_with(site, strays[0], device)):
