@@ -245,6 +245,8 @@ def _checkpoint_metadata(tensor: Tensor) -> dict[str, Any]:
 def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)
     patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # newer releases go straight to C++
+        patches.set(torch.autograd.Function, "apply", classmethod(_apply_function))
     patches.wrap(BackwardCFunction, "apply", _run_function_backward)
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saved_tensor_hooks)
     patches.set_item(torch.utils.checkpoint._allowed_determinism_checks_to_fns, "default", _checkpoint_metadata)

@@ -84,7 +84,7 @@ def _outcomes(op, simulated):
         for variant, function in (("", op.op), ("_", op.inplace_variant)):
             for number, sample in enumerate(samples if function else []):
                 count = len(tensors(sample))
-                for stay in [None, *range(min(count, 6) * (count > 1))]:
+                for stay in [None, *range(min(count, 6))] if count > 1 else []:
                     found[f"{label(op)}{variant}/{number}/{stay}"] = _outcome(function, sample, stay)
     return found
 

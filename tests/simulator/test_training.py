@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import gpukit
+
 OPTIMIZERS = [kind for _, kind in inspect.getmembers(torch.optim, inspect.isclass) if kind is not torch.optim.Optimizer]
 
 
@@ -104,6 +106,16 @@ def test_a_custom_function_passes_gradcheck(gpu):
     point = torch.randn(3, dtype=torch.float64, device=gpu, requires_grad=True)
     assert torch.autograd.gradcheck(Cube.apply, point, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(Cube.apply, point)
+
+
+def test_a_custom_backward_is_checked_where_apply_goes_straight_to_cpp(monkeypatch):
+    class Careless(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: gradient * torch.ones(2))
+
+    monkeypatch.setattr(torch.autograd.Function, "apply", vars(torch._C._FunctionBase)["apply"])
+    with gpukit.simulate(), pytest.raises(RuntimeError, match="same device"):
+        Careless.apply(torch.ones(2, device="cuda", requires_grad=True)).sum().backward()
 
 
 def test_per_sample_gradients(gpu):
