@@ -104,8 +104,7 @@ def test_two_notebooks_and_two_pages(lab):
 
 
 def test_notebook_7(lab):
-    (lab.folder / "helper.py").write_text("import torch\n\n\ndef offsets():\n    return torch.ones(3, 4)\n")
-    path = lab.write(SIMULATE, MODEL, DATA, FORWARD, "from helper import offsets\nshift = offsets()\nimages + shift")
+    path = lab.write(SIMULATE, MODEL, DATA, FORWARD)
     lab.visit(f"notebooks/{lab.relative(path)}")
     lab.wait_for_kernel()
     lab.run_all()
