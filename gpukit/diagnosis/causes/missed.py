@@ -257,6 +257,11 @@ def _distribution(clash: Clash, index: int) -> Finding:
     drawn = max(
         (n for n, each in enumerate(clash.trail[:index]) if "sample" in called_name(each.expr.node)), default=None
     )
+    if drawn is None and made and made.source and isinstance(made.source.node, ast.Name):
+        # It was handed in, so the place to change is where it was built.
+        built = not_moved(clash)
+        if built.patches and all(patch.text.startswith(", device=") for patch in built.patches):
+            return replace(finding, advice=f"build it from tensors on {clash.expected}.", patches=built.patches)
     if drawn is None:
         return replace(finding, advice=f"build it from tensors that are on {clash.expected}.")
     return _at_use(clash, drawn, finding)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpukit.diagnosis import live, ordering, usage, values
-from gpukit.diagnosis.bindings import bindings, uses
+from gpukit.diagnosis.bindings import bindings, is_local, uses
 from gpukit.diagnosis.causes.layers import full_name, live_model, model_trail
 from gpukit.diagnosis.causes.tensors import subject
 from gpukit.diagnosis.clash import Clash
@@ -187,7 +187,7 @@ def _without_the_trip(clash: Clash, call: Expr, moved: Expr, *, is_same: bool) -
             to = target(outermost(call), clash.expected)
             text = moved.text + (to.move if to.literal else '.to("cuda")')
             return f"bring it back afterwards, with `{text}`.", [patches.insert_after(unit, last, text)]
-        if not isinstance(moved.node, ast.Name) or not (moved.scope.function and moved.text in moved.scope.arguments):
+        if not isinstance(moved.node, ast.Name) or not is_local(moved.text, moved.scope):
             return "work on a copy (`copy.deepcopy`), or move the model back afterwards.", []
         prefix = [] if targets else patches.surround(unit, statement, f"{moved.text} = ", "")[:1]
     else:
