@@ -160,7 +160,6 @@ def test_cycles_and_shared_weights_are_listed_once():
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), None, 12),
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged), None, 12),
         (lambda: torch.ones(2, requires_grad=True) * 2, (2,), 8),
-        (lambda: torch.jit.script(nn.Sequential(nn.Linear(2, 1, bias=False))), (1, 2), 8),
     ],
 )
 def test_unusual_tensors(make, shape, nbytes):
@@ -169,10 +168,11 @@ def test_unusual_tensors(make, shape, nbytes):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_is_not_confused_with_its_original():
     scripted = torch.jit.script(original := nn.BatchNorm1d(2))
     original.running_mean = torch.ones(2, device="meta")
-    assert where(scripted).devices == {CPU}
+    assert [entry.device for entry in where(scripted).entries] == [CPU] * 5
 
 
 def test_cpu_scalars_do_not_make_a_mix():
