@@ -20,7 +20,7 @@ def move_of(model: Any, near: Expr, device: str) -> Expr | None:
     found = []
     for name in ("to", "cuda"):
         for call in program.calls(name, near.scope):
-            moved = value(unchained(call))
+            moved = None if isinstance(unchained(call).node, ast.Call) else value(unchained(call))
             is_move = is_module(moved) and values.destination(call) == device and program.has_run(call, loops=True)
             if (
                 is_move

@@ -114,6 +114,7 @@ class Program:
         self.entered: dict[Expr, Scope | None] = {}
         self._suspect: Callable[[Any], bool] | None = None
         self.fuel = 20_000
+        self._device: dict[int, str] = {}
         self._named: dict[str, list[str]] = {}
         self._tops: dict[Unit, Scope] = {}
         self._binding: dict[tuple[str, str | None], list[Unit]] = {}
@@ -298,8 +299,13 @@ class Program:
                 found = walk({"": obj}, None if is_module(obj) else _SMALL).found
             roles = ("parameter", "buffer") if is_module(obj) else ("item", "attribute", "parameter", "buffer", "state")
             found = [each for each in found if each.role in roles and not each.unregistered]
-            self._found[id(obj)] = obj, found, {live.device(each.value) for each in found}
+            self._device.update((id(each.value), live.device(each.value)) for each in found)
+            self._found[id(obj)] = obj, found, {self._device[id(each.value)] for each in found}
         return self._found[id(obj)][1]
+
+    def tensors_on(self, obj: Any, device: str, *, wanted: bool = True) -> list[Found]:
+        """Those of an object's tensors that are on a device, or with `wanted` false those that are not."""
+        return [each for each in self.tensors(obj) if (self._device[id(each.value)] == device) is wanted]
 
     def devices(self, value: Any, depth: int = 0) -> set[str]:
         """The devices of a value's tensors."""

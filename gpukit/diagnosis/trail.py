@@ -216,17 +216,16 @@ class _Tracer:
 
     def part(self, step: Step) -> _Next | None:
         """Within a module that is on several devices: the largest piece that is misplaced as a whole."""
-        found = step.expr.program.tensors(step.value)
-        wrong = [each for each in found if live.device(each.value) == self.device]
+        wrong = step.expr.program.tensors_on(step.value, self.device)
         if not wrong:
             return None
         failed = {id(each.value) for each in step.expr.program.tensors(self.focus)} | {id(self.focus)}
         steps = next((each for each in wrong if id(each.value) in failed), wrong[0]).steps
-        sound = {each.steps[:n] for each in found if live.device(each.value) != self.device for n in range(len(steps))}
+        rest = step.expr.program.tensors_on(step.value, self.device, wanted=False)
         owner = piece = step.value
         for count in range(2, len(steps) + 1):
             owner, piece = piece, next(each.value for each in parts(piece) if each.step == steps[count - 1])
-            if steps[:count] not in sound:
+            if all(each.steps[:count] != steps[:count] for each in rest):
                 break
         name = next(name for name, each in live.registered(owner).items() if each is piece)
         return self.held(Step(step.expr, piece, holder=holder(owner, name, step.expr), suffix="".join(steps[:count])))

@@ -146,8 +146,7 @@ def replaced(clash: Clash) -> Finding | None:
     made = step.binding.source if step.binding and step.binding.target.scope.name != "__init__" else _put_in(step)
     if made is None and (root is None or not _was_moved(root, clash)):
         return _partly_moved(clash, name, root)
-    found = clash.program.tensors(root.value) if root else []
-    strays = sum(live.device(each.value) == clash.device for each in found)
+    strays = len(clash.program.tensors_on(root.value, clash.device)) if root else 0
     is_all = strays <= max(len(clash.program.tensors(step.value)), 1)
     built = step.binding.target.scope.caller if step.binding and made is None else None
     if built and built.scope.name != "__init__" and root and step.holder and step.holder.owner is not root.value:

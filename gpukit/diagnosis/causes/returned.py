@@ -19,6 +19,7 @@ from gpukit.diagnosis.scopes import Expr, outermost
 from gpukit.diagnosis.spelling import imported, target
 from gpukit.diagnosis.trail import follow
 from gpukit.diagnosis.values import unchained, value
+from gpukit.diagnosis.vocabulary import FACTORIES
 from gpukit.placement.looking import is_module
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -28,6 +29,8 @@ from gpukit.source.units import called_name, holds
 def _shared(expr: Expr, depth: int = 0) -> Iterator[Any]:
     """The live modules that an expression is, or is built around."""
     node = expr.node
+    if called_name(node) in FACTORIES:
+        return
     if is_module(held := value(expr)):
         yield held
     elif depth < 6 and called_name(node) not in ("deepcopy", "state_dict", "type") and not live.is_data(held):
@@ -68,7 +71,8 @@ def is_wanted_on_cpu(clash: Clash) -> str | None:
     is_sent_on = any(values.destination(link) == clash.expected for link in list(usage.chain(clash.site))[1:])
     if trail and is_sent_on and live.is_model(value(clash.use)):
         return f"You move the output of `{short(clash.use.text)}`, so that layer is meant to stay on the CPU."
-    if not trail or usage.is_training(clash.site) or not live.is_data(value(clash.other) if clash.other else None):
+    is_whole = bool(trail) and not any(step.suffix for step in trail)
+    if not is_whole or usage.is_training(clash.site) or not live.is_data(value(clash.other) if clash.other else None):
         return None
     call = trip(clash)
     if call is None:
