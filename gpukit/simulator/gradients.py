@@ -1,6 +1,7 @@
 """Autograd runs in C++, where nothing is tagged. Gradients get their device as they come out to Python."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,16 @@ from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.machine import Gpu, machine
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.rules.checks import SAME_DEVICE
-from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, name_of, storage_of, tag_storage, type_name
+from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, name_of, storage_of, tag_storage, tensors_in, type_name
 
 WATCHED = "gpukit.watched"  # in a node's metadata
+
+
+class _Thread(threading.local):
+    root: Gpu | None = None  # where the running backward pass began
+
+
+_thread = _Thread()
 
 
 def claim(gradient: Any, gpu: Gpu | None) -> bool:
@@ -183,8 +191,13 @@ def grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _run_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    with mode.reentered():
-        return original(*args, **kwargs)
+    outer = _thread.root
+    _thread.root = next(map(gpu_of, tensors_in(args[:1])), None)
+    try:
+        with mode.reentered():
+            return original(*args, **kwargs)
+    finally:
+        _thread.root = outer
 
 
 def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -195,17 +208,21 @@ def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     with DisableTorchFunction():
         for output in outputs:
             node = output.grad_fn if isinstance(output, Tensor) else None
-            if isinstance(node, BackwardCFunction) and node._forward_cls is cls and visible:
+            if isinstance(node, BackwardCFunction) and node._forward_cls is cls:
                 inputs = {position: gpu_of(arg) for position, arg in enumerate(args) if isinstance(arg, Tensor)}
                 places = [gpu_of(each) if isinstance(each, Tensor) else None for each in outputs]
-                vars(node).setdefault("_gpukit", (inputs, places))
+                vars(node).setdefault("_gpukit", (inputs, places) if visible else None)
                 break
     return result
 
 
 def _run_function_backward(original: Callable[..., Any], node: Any, *gradients: Any) -> Any:
     __tracebackhide__ = True
-    if "_gpukit" not in vars(node):  # its forward did not see the simulated devices either
+    if "_gpukit" not in vars(node):  # called through an `apply` that was looked up before the simulation began
+        for gradient in gradients:
+            claim(gradient, _thread.root)
+        return original(node, *gradients)
+    if node._gpukit is None:  # its forward did not see the simulated devices either
         with DisableTorchFunction():
             return original(node, *gradients)
     inputs, outputs = node._gpukit

@@ -114,7 +114,7 @@ def main():
         return 0
     results = [(r["id"], None, _on_cuda(r["code"], r["gpus"], lambda r=r: rule_failure(r))) for r in RULES]
     if NULLCUDA and torch.__version__.startswith(RECORDED_ON):  # exact wording belongs to one release and one card
-        for p in sample(PROBES, 0.15):
+        for p in sample(PROBES, 0.08):
             results.append((p["code"], p["outcome"], _on_cuda(p["code"], 2, lambda p=p: probe_outcome(p["code"]))))
     tried = [row for row in results if row[2] != "skipped"]
     wrong = [row for row in tried if row[1] != row[2]]

@@ -118,6 +118,18 @@ def test_a_custom_backward_is_checked_where_apply_goes_straight_to_cpp(monkeypat
         Careless.apply(torch.ones(2, device="cuda", requires_grad=True)).sum().backward()
 
 
+def test_a_custom_function_whose_apply_was_looked_up_beforehand():
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: gradient * torch.full((2,), 2.0, device="cuda"))
+
+    scale = Scale.apply
+    with gpukit.simulate():
+        leaf = torch.ones(2, device="cuda", requires_grad=True)
+        scale(leaf).sum().backward()
+        assert leaf.grad.is_cuda and leaf.grad.tolist() == [2, 2]
+
+
 def test_per_sample_gradients(gpu):
     model, inputs = nn.Linear(3, 1), torch.randn(5, 3)
 
