@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
-def no_simulation_is_left(request):
+def no_simulation_is_left(request, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # importing Lightning sets it
     if torch.cuda.is_available() and "on_cuda_build" not in request.fixturenames:
         pytest.skip("with real CUDA nothing is simulated")
     yield
