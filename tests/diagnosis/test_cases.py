@@ -13,6 +13,8 @@ CASES = load()
 def test_case(kernel, case):
     if not case.can_run:
         pytest.skip("needs another number of GPUs, or computed values")
+    if any("from transformers" in cell for cell in case.cells):
+        pytest.importorskip("transformers")
     log = []
     missed = [name for name, held in mark(kernel, case, log.append).items() if not held]
     assert not missed, "\n".join(log)
