@@ -139,7 +139,7 @@ def gradient_of(tensor: Any) -> Any:
     import torch
 
     get = _tensor_getters()
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunction():
         return get["grad"](tensor) if get["is_leaf"](tensor) or get["retains_grad"](tensor) else None
 
 

@@ -185,6 +185,12 @@ def test_simulated_gpus_are_seen(gpu):
     assert placement.devices == {gpu, torch.device("cuda:1")}
 
 
+def test_a_simulated_gradient_is_on_its_gpu(gpu):
+    layer = nn.Linear(1, 1).to(gpu)
+    layer(torch.ones(1, device=gpu)).backward()
+    assert [entry.device for entry in where(layer).entries] == [gpu] * 4
+
+
 def test_arguments_are_named_as_written():
     batch = {"ids": torch.ones(2)}
     placement = gpukit.where(batch["ids"], batch["ids"] + 1, torch.ones(1), torch.ones(1))
