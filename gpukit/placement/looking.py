@@ -140,7 +140,12 @@ def gradient_of(tensor: Any) -> Any:
 
     get = _tensor_getters()
     with torch._C.DisableTorchFunction():
-        return get["grad"](tensor) if get["is_leaf"](tensor) or get["retains_grad"](tensor) else None
+        found = get["grad"](tensor) if get["is_leaf"](tensor) or get["retains_grad"](tensor) else None
+    if found is None:
+        return None
+    # Modes have to see a gradient come out, since that is when a simulated one gets its device.
+    with torch._C.DisableTorchFunctionSubclass():
+        return get["grad"](tensor)
 
 
 def facts(tensor: Any) -> Facts:
