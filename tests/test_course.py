@@ -50,7 +50,10 @@ class TestEachLesson:
 def test_a_cell_that_stops_failing_or_changes_its_report_breaks_the_build(tmp_path):
     shutil.copy(TUTORIALS / "conftest.py", tmp_path)
     stale = nbformat.v4.new_output("display_data", {MIME_TYPE: {"kind": "any"}, "text/plain": "the old text"})
-    cells = [new_code_cell("1", metadata={"tags": ["raises-exception"]}), new_code_cell("2", outputs=[stale])]
+    cells = [
+        new_code_cell("1", metadata={"tags": ["raises-exception"]}),
+        new_code_cell("2", execution_count=2, outputs=[stale]),
+    ]
     nbformat.write(new_notebook(cells=cells), tmp_path / "lesson.ipynb")
     run = subprocess.run([sys.executable, "-m", "pytest", "--nbval-lax"], cwd=tmp_path, capture_output=True, text=True)
     assert "2 failed" in run.stdout
