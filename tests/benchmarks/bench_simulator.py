@@ -3,7 +3,8 @@
     python -m tests.benchmarks.bench_simulator
 
 Each workload runs on one thread, natively, under an empty TorchFunctionMode (the floor for this design) and on the
-simulator with no memory size set. The three take turns for many short rounds, and each one's best CPU time counts.
+simulator with no memory size set. The three take turns for many short rounds, from the same weights, and the ratio
+is the median of the rounds' ratios of CPU time.
 Peak memory is the largest resident size of a fresh process that trains the CNN for twenty steps.
 """
 
@@ -11,6 +12,8 @@ import contextlib
 import subprocess
 import sys
 import time
+from operator import truediv
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -77,18 +80,19 @@ SIDES = {"native": (contextlib.nullcontext, "cpu"), "floor": (Empty, "cpu"), "si
 WORKLOADS = {"MNIST CNN step": (cnn, 1.10), "char-RNN step": (char_rnn, 1.6), "tiny addition": (addition, 5)}
 
 
-def best_times(workload, rounds=15, repeats=5):
-    best = dict.fromkeys(SIDES, float("inf"))
+def round_times(workload, rounds=100, repeats=5):
+    times = {side: [] for side in SIDES}
     for _ in range(rounds):
         for side, (context, device) in SIDES.items():
             with context():
+                torch.manual_seed(0)
                 step = workload(device)
                 step()
+                start = time.process_time()
                 for _ in range(repeats):
-                    start = time.process_time()
                     step()
-                    best[side] = min(best[side], time.process_time() - start)
-    return best
+                times[side].append((time.process_time() - start) / repeats)
+    return times
 
 
 def peak_memory(side):
@@ -108,10 +112,11 @@ def main():
     command = [sys.executable, "-m", "tests.benchmarks.bench_simulator"]
     native, simulated = (int(subprocess.check_output([*command, side])) for side in ("native", "simulated"))
     for name, (workload, goal) in WORKLOADS.items():
-        best = best_times(workload)
-        ratio, floor = (best[side] / best["native"] for side in ("simulated", "floor"))
-        print(f"{name:15} {ratio:5.2f}x  (goal {goal:.2f}x, floor {floor:.2f}x, native {best['native'] * 1000:.2f} ms)")
-    print(f"{'peak memory':15} {simulated / native:5.2f}x  (goal 1.10x)")
+        times = round_times(workload)
+        ratio, floor = (median(map(truediv, times[side], times["native"])) for side in ("simulated", "floor"))
+        native_ms = median(times["native"]) * 1000
+        print(f"{name:15} {ratio:.3f}x (goal {goal:.2f}x, floor {floor:.2f}x, native {native_ms:.2f} ms)")
+    print(f"{'peak memory':15} {simulated / native:.3f}x (goal 1.10x)")
 
 
 if __name__ == "__main__":
