@@ -56,7 +56,14 @@ def placed(gradient: Any, gpu: Gpu | None) -> Any:
 def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     gradient = func(*args)
-    if gradient is not None and (gpu := gpu_of(args[0])):
+    if gradient is None:
+        return None
+    try:  # an optimizer reads each gradient several times a step
+        if type(gradient) is Tensor and gradient.untyped_storage()._gpukit is not UNSEEN:  # type: ignore[attr-defined]
+            return gradient
+    except RuntimeError:  # a sparse or torch.func tensor has no storage to ask
+        pass
+    if gpu := gpu_of(args[0]):
         claim(gradient, gpu)
     return gradient
 

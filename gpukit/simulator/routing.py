@@ -75,6 +75,8 @@ def choose(func: Any) -> Handler | int:
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", "")
         return _ATTRIBUTES.get((attribute, name), UNTOUCHED)
+    if name.startswith("_record_function_"):  # the profiler's labels, around every optimizer step
+        return UNTOUCHED
     if isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
         return _BY_NAME[name] if name in ("copy_", "to") else calls.run
     if name in _BY_NAME and _is_pytorchs(func, name):
