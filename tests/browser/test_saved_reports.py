@@ -31,6 +31,13 @@ def test_an_untrusted_fix_is_off_until_the_notebook_is_trusted(lab):
     assert lab.counts() == [None, None]
 
 
+def test_only_the_words_that_change_are_emphasised(lab):
+    old, new = "h, c = zeros(n), ones(n)", "h, c = zeros(n, device=d), ones(m)"
+    lab.notebook(code(old, "model"), failing(saved(report(edit("model", 1, old, new)), model=old)))
+    expect(lab.cell(1).locator("ins b")).to_have_text([", device=d", "m"])
+    expect(lab.cell(1).locator("del b")).to_have_text(["n"])
+
+
 def test_a_fix_is_applied_whole_or_not_at_all(lab):
     first = "\n%time x = '🙂'\nnet = Net()\nnet.to(device)\ndef f():\n\treturn net\n"
     second = "é = 1\nloss()"

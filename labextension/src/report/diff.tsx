@@ -1,4 +1,5 @@
 /** An edit as removed and added lines, with what differs within them emphasised. */
+import { diffArrays } from 'diff';
 import React from 'react';
 
 import { printable } from '../elements';
@@ -22,21 +23,18 @@ export function sharedEnds<T>(one: ArrayLike<T>, other: ArrayLike<T>): [number, 
   return [head, tail];
 }
 
+// Lines that differ in more words than this get no emphasis: comparing them is slow, and shows nothing.
+const MOST_CHANGES = 200;
+
 function emphasised(line: string, twin: string | undefined): React.ReactNode {
-  if (twin === undefined) {
+  const words = (text: string) => printable(text).match(/[\p{L}\p{N}_]+|[^]/gu) ?? [];
+  const runs = twin === undefined ? undefined : diffArrays(words(twin), words(line), { maxEditLength: MOST_CHANGES });
+  if (!runs) {
     return printable(line);
   }
-  const words = (text: string) => printable(text).match(/[\p{L}\p{N}_]+|[^]/gu) ?? [];
-  const own = words(line);
-  const [head, tail] = sharedEnds(own, words(twin));
-  const middle = own.slice(head, own.length - tail).join('');
-  return (
-    <>
-      {own.slice(0, head).join('')}
-      {middle && <b>{middle}</b>}
-      {own.slice(own.length - tail).join('')}
-    </>
-  );
+  return runs
+    .filter(run => !run.removed)
+    .map((run, index) => (run.added ? <b key={index}>{run.value.join('')}</b> : run.value.join('')));
 }
 
 export function Diff({ edit }: { edit: IEdit }): JSX.Element {
