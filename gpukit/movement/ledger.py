@@ -100,8 +100,9 @@ class Transfers:
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
-            code = "left;white-space:pre;font-family:var(--jp-code-font-family,monospace)"
-            styles = ["left", *["right"] * (len(cells) - 2), code if tag == "td" else "left"]
+            code = "left;white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace)"
+            counts = ["right;white-space:nowrap"] * (len(cells) - 2)
+            styles = ["left;white-space:nowrap", *counts, code if tag == "td" else "left"]
             pairs = zip(cells, styles, strict=True)
             return (
                 "<tr>" + "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for c, s in pairs) + "</tr>"
