@@ -1,6 +1,7 @@
 """Which statements may have given a name its value, newest first."""
 
 import ast
+import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -51,7 +52,9 @@ def bindings(name: str, at: Expr) -> Iterator[Binding]:
         yield found
         return
     scope = at.scope
-    if scope.function is None or _declared_global(name, scope):
+    if scope.function is None or _declared_global(name, scope.function):
+        if scope.function:
+            yield from _before(name, scope, start(at.node), at.node)
         yield from _global(name, at, at.program.moment(at))
     elif is_local(name, scope):
         yield from _local(name, at, start(at.node))
@@ -76,6 +79,8 @@ def is_current(name: str, at: Expr) -> bool:
         if scope.now is None:
             return True  # all that is known of a call that is over is its `self`
         then, now = _local(name, at, start(at.node)), _local(name, at.at(scope.now), start(scope.now))
+    elif scope.now and _declared_global(name, scope.function):
+        then, now = bindings(name, at), bindings(name, at.at(scope.now))
     else:
         then, now = _global(name, at, at.program.moment(at)), _global(name, at, at.program.present(at.unit))
     first, second = next(then, None), next(now, None)
@@ -104,7 +109,7 @@ def parameters(function: Function) -> dict[str, tuple[ast.arg, ast.expr | None]]
 
 
 def is_local(name: str, scope: Scope) -> bool:
-    if scope.function is None or _declared_global(name, scope):
+    if scope.function is None or _declared_global(name, scope.function):
         return False
     return name in parameters(scope.function) or bool(_stores(name, scope.unit, scope.function))
 
@@ -119,8 +124,8 @@ def enclosing(scope: Scope) -> Expr | None:
     return outer.at(outer.scope.now) if outer.scope.now else outer
 
 
-def _declared_global(name: str, scope: Scope) -> bool:
-    body = getattr(scope.function, "body", None)
+def _declared_global(name: str, function: Function | None) -> bool:
+    body = getattr(function, "body", None)
     return isinstance(body, list) and any(isinstance(each, ast.Global) and name in each.names for each in body)
 
 
@@ -169,6 +174,26 @@ def _local(name: str, at: Expr, position: Position) -> Iterator[Binding]:
 
 
 def _global(name: str, at: Expr, moment: Moment) -> Iterator[Binding]:
+    when = at.program.moment
+    return heapq.merge(
+        _at_top_level(name, at, moment), _in_functions(name, at, moment), key=lambda b: when(b.target), reverse=True
+    )
+
+
+def _in_functions(name: str, at: Expr, moment: Moment) -> list[Binding]:
+    """Assignments under `global`, in the calls that returned before a moment."""
+    program, found = at.program, []
+    for unit in program.declaring_global(name, at.unit):
+        for node in reversed(unit.index.names.get(name, ())):
+            function = unit.function(node)
+            is_set = isinstance(node.ctx, ast.Store) and not isinstance(unit.parent(node), ast.AugAssign)
+            if is_set and function is not at.scope.function and _declared_global(name, function):
+                runs = (run for run in program.runs(unit, at.scope.globals, node) if run.scope.caller)
+                found += [binding_of(run) for run in runs if program.has_run(run) and program.moment(run) <= moment]
+    return sorted(found, key=lambda binding: program.moment(binding.target), reverse=True)
+
+
+def _at_top_level(name: str, at: Expr, moment: Moment) -> Iterator[Binding]:
     program = at.program
     for unit in program.binding(name, at.unit):
         order = program.order(unit)

@@ -118,6 +118,7 @@ class Program:
         self._named: dict[str, list[str]] = {}
         self._tops: dict[Unit, Scope] = {}
         self._binding: dict[tuple[str, str | None], list[Unit]] = {}
+        self._declaring: dict[tuple[str, str | None], list[Unit]] = {}
         self._found: dict[int, tuple[object, list[Found], set[str]]] = {}
         while traceback:
             self._push(traceback.tb_frame, traceback.tb_lasti)
@@ -215,6 +216,12 @@ class Program:
             units = reversed(self.timeline(near))
             self._binding[name, near.file] = [unit for unit in units if name in unit.text and search(unit.text)]
         return self._binding[name, near.file]
+
+    def declaring_global(self, name: str, near: Unit) -> list[Unit]:
+        """Those of the units that may bind a global which may do so inside a function."""
+        if (name, near.file) not in self._declaring:
+            self._declaring[name, near.file] = [unit for unit in self.binding(name, near) if "global " in unit.text]
+        return self._declaring[name, near.file]
 
     def order(self, unit: Unit) -> int:
         while unit.successor:

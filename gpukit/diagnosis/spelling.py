@@ -43,8 +43,10 @@ def target(at: Expr, device: str, *, beside: Expr | None = None, neighbourly: bo
     if chosen := [name for name in local if name in usable]:
         return Target(chosen[0], follows=True)
     neighbours = _neighbours(at, device, beside)
+    # A function that already names its device is tied to it, and may as well go on in the same style.
+    own = [name for name in usable if scope.function and _reads(scope.function, name, at)]
     if scope.function and (neighbourly or was_called_before(at)) and (neighbour := next(neighbours, None)):
-        return Target(neighbour, follows=True)
+        return Target(own[0] if own and neighbour.startswith("next(") else neighbour, follows=True)
     if found := next(iter(usable), None) or next(_dotted(at, device), None):
         return Target(found)
     uses_cuda = device == "cuda:0" and any(at.program.mentioning(r"\.cuda\(\)", scope))
@@ -60,6 +62,10 @@ def was_called_before(at: Expr) -> bool:
     scope, program = at.scope, at.program
     others = (call for call in program.calls(scope.name, scope) if scope.name and call != scope.caller)
     return any(call.scope.function is None and program.has_run(call) for call in others)
+
+
+def _reads(function: ast.AST, name: str, at: Expr) -> bool:
+    return any(holds(function, node) for node in at.unit.index.names.get(name, ()))
 
 
 def _names_device(value: Any, device: str) -> bool:

@@ -200,13 +200,10 @@ class _Tracer:
 
     def held(self, step: Step) -> _Next:
         assert step.holder
-        name = step.holder.name
         sources = [
             (each, each.source)
             for each in step.holder.assignments
-            if each.source
-            and value(each.source) is not None
-            and not any(getattr(node, "attr", None) == name for node in ast.walk(each.source.node))
+            if each.source and value(each.source) is not None and not _updates(each.source, step.holder)
         ]
         wrong = [(each, source) for each, source in sources if self.is_wrong(source) or not devices(source)]
         for binding, source in (wrong or sources)[:1]:
@@ -271,6 +268,16 @@ class _Tracer:
         if name in ("zip", "enumerate") and len(path) > 1 and type(path[1]) is int:
             return step, given[min(path[1], len(given) - 1) if name == "zip" else 0], (ANY, *path[2:])
         return self.among(step, given) if name == "zip" else (step, given[0], path)
+
+
+def _updates(source: Expr, held: Holder) -> bool:
+    """Whether an attribute's new value is made from its old one. `self.mean = x.mean()` only shares a word."""
+    for node in ast.walk(source.node):
+        if isinstance(node, ast.Attribute) and node.attr == held.name:
+            base, is_called = value(source.at(node.value)), getattr(source.unit.parent(node), "func", None) is node
+            if base is held.owner or (not is_called and (base is UNKNOWN or type(base) is live.Guess)):
+                return True
+    return False
 
 
 def _is_empty(node: ast.AST) -> bool:

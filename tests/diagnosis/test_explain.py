@@ -372,3 +372,24 @@ def test_the_extension_installs_nothing_in_torch(shell):
     shell.run_cell("net(torch.ones(2)).sum().backward()\nduring = state()").raise_error()
     assert before[0]
     assert shell.user_ns["during"] == before == state()
+
+
+@pytest.mark.parametrize("failing", ["net(given)", "given_net(torch.ones(2).cuda())"])
+def test_the_line_that_reads_a_value_of_unknown_origin_is_not_said_to_make_it(run, shell, failing):
+    shell.user_ns.update(given=torch.ones(2), given_net=torch.nn.Linear(2, 2))
+    run(MODEL)
+    report = run(failing)
+    assert "the source does not show where it was made" in report.notes[0]
+    assert report.culprits[0].name.startswith("given")
+
+
+def test_an_item_comes_from_where_its_batch_does(run):
+    run(f"{MODEL}\nloader = DataLoader([[torch.ones(2), torch.ones(2)]])")
+    report = run("for views in loader:\n    views[0] = views[0].cuda()\n    net(views[0]) + net(views[1])")
+    assert report.culprits[0].origin.line == 1
+    assert "comes from `loader`" in report.notes[0]
+
+
+def test_a_function_that_names_its_device_is_fixed_in_the_same_style(run):
+    run(f"{MODEL}\nDEVICE = 'cuda'\ndef step():\n    x = torch.ones(2)\n    return net(x).to(DEVICE)")
+    assert run("step()").fix.edits[0].new == "    x = torch.ones(2, device=DEVICE)"

@@ -2,11 +2,12 @@
 
 import ast
 import inspect
+import re
 from typing import Any
 
 from gpukit.diagnosis import live, moves, ordering, usage, values
 from gpukit.diagnosis.bindings import binding_of, is_local
-from gpukit.diagnosis.causes.tensors import origin, route, subject
+from gpukit.diagnosis.causes.tensors import is_only_read, origin, route, subject, untraced
 from gpukit.diagnosis.clash import Clash, failed_layer
 from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.holders import fillers, methods
@@ -219,6 +220,18 @@ def _put_in(step: Step) -> Expr | None:
                     source = binding_of(run.at(node)).source
                     if source and values.devices(source) == {live.CPU}:
                         return source
+    return _set_by_name(step)
+
+
+def _set_by_name(step: Step) -> Expr | None:
+    """`setattr(parent, name, Layer(...))`, as in a function that swaps every layer of some class."""
+    assert step.holder
+    for call in step.expr.program.calls("setattr", step.expr.scope):
+        given = values.arguments(call)
+        if len(given) == 3 and call.scope.name != "__init__" and usage.ran(call):
+            made = follow(given[2], live.CPU)[-1].expr
+            if values.callee(made) is type(step.value) and values.devices(made) == {live.CPU}:
+                return made
     return None
 
 
@@ -270,6 +283,8 @@ def not_moved(clash: Clash) -> Finding | None:
     move = moves.plan(trail, clash.request)
     name, made = subject(trail, move.index if move else None).name, origin(trail)
     notes = [f"`{short(name)}` is made in {label(made)}, and nothing moves it to {clash.expected} after that."]
+    if is_only_read(trail[-1]):
+        notes = [untraced(name, trail[-1], clash.device)]
     kind = Kind.MODEL_NOT_MOVED if clash.device == live.CPU else Kind.WRONG_GPU
     if called_name(made.node) == "deepcopy":
         kind = Kind.COPIED_BEFORE_MOVE
@@ -277,15 +292,7 @@ def not_moved(clash: Clash) -> Finding | None:
             f"`{name}` is a copy, made on {clash.device} in {label(made)}.",
             "Moving the original does not move its copies.",
         ]
-    elif (
-        any(
-            clash.program.mentioning(
-                rf"\b{name.replace('[', '').replace('(', '')[:40]}\.load_state_dict", clash.site.scope
-            )
-        )
-        if name.isidentifier()
-        else False
-    ):
+    elif any(clash.program.mentioning(rf"\b{re.escape(name)}\.load_state_dict", clash.site.scope)):
         notes.append("`load_state_dict` copies values into a model, but leaves the model where it is.")
     elif "Loss" in type_name(live_model(trail, clash.device)):
         notes.append("A loss that holds weights has to be moved, like any other module.")

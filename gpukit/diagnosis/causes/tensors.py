@@ -52,6 +52,15 @@ def origin(trail: Trail) -> Expr:
     return last.binding.target if last.binding else last.expr
 
 
+def is_only_read(step: Step) -> bool:
+    """Whether a step reads a value that was made somewhere else, and does not know where."""
+    return step.binding is None and isinstance(step.expr.node, ast.Name | ast.Attribute | ast.Subscript)
+
+
+def untraced(name: str, last: Step, device: str) -> str:
+    return f"`{short(name)}` is already on {device} in {label(last.expr)}; the source does not show where it was made."
+
+
 def route(clash: Clash, name: str) -> str:
     """A sentence that ties the culprit's name to what the failing line calls it."""
     index = next((n for n, step in enumerate(clash.trail) if step.is_named), None)
@@ -73,6 +82,8 @@ def _story(name: str, last: Step, made: Expr, clash: Clash, *, is_inside: bool) 
         return Kind.DATA_NOT_MOVED, f"`{name}` comes from `{source}` in {where}, whose batches are on {clash.device}."
     if last.binding and last.binding.how == "argument":
         return Kind.DATA_NOT_MOVED, f"`{name}` is already on {clash.device} when `{made.scope.name}` receives it."
+    if is_only_read(last) and made == last.expr:
+        return Kind.DATA_NOT_MOVED, untraced(name, last, clash.device)
     if not isinstance(made.node, ast.Call) or not values.is_factory(made):
         return Kind.DATA_NOT_MOVED, f"`{name}` is made in {where}, and nothing moves it to {clash.expected} after that."
     maker, called = made.at(made.node.func).text, called_name(made.node)
@@ -90,7 +101,10 @@ def not_moved(clash: Clash) -> Finding:
     """The last resort for a tensor: say where it comes from, and move it as near to there as is safe."""
     trail = moves.trimmed(clash.trail)
     move = moves.plan(trail, clash.request)
-    step, made = subject(trail, move.index if move else None), origin(trail)
+    step = subject(trail, move.index if move else None)
+    while is_only_read(trail[-1]) and len(trail) < len(clash.trail):  # an item comes from where its container does
+        trail = clash.trail[: len(trail) + 1]
+    made = origin(trail)
     if step.binding and live.is_mapping(trail[-1].value) and not moves.is_batch(trail[-1]):
         made = step.binding.target
     name, is_inside = step.name, live.is_model(step.value)
