@@ -5,7 +5,8 @@
 
 Without run.sh, on a real GPU, the first checks the rules with their computed values.
 
-A rule (cuda_rules.json) states a pattern for the message and asserts on its own results.
+A rule (cuda_rules.json) states a pattern for the message and asserts on its own results; `since` gives the
+pattern for a later release that words it otherwise.
 A probe (probes.jsonl) is a snippet whose recorded outcome is exact: the message's first line, or a description of
 its last value. To add one, append a line without an outcome and record.
 """
@@ -84,7 +85,8 @@ def attempt(code):
 
 def rule_failure(rule):
     outcome, text = attempt(_VALUE_ASSERT.sub(r"\1pass", rule["code"]) if NULLCUDA else rule["code"])
-    return None if outcome == rule["outcome"] and re.search(rule["message"] or "", text) else f"{outcome}: {text}"
+    patterns = [rule["message"], *(new for since, new in rule.get("since", {}).items() if torch.__version__ >= since)]
+    return None if outcome == rule["outcome"] and re.search(patterns[-1] or "", text) else f"{outcome}: {text}"
 
 
 def probe_outcome(code):

@@ -11,8 +11,8 @@ import gpukit
 from gpukit.simulator.rules import operator_data
 from tests.simulator.table import PROBES, RULES, probe_outcome, rule_failure
 
-# The probes' wording is that of x86-64 hosts, which choose among their own convolution kernels, and recent releases.
-EXACT = platform.machine() == "x86_64" and torch.__version__ >= "2.13"
+# The probes' wording is that of x86-64 hosts, which choose among their own convolution kernels, and these releases.
+EXACT = platform.machine() == "x86_64" and torch.__version__.startswith(("2.13.", "2.14."))
 
 KNOWN_GAPS = {
     "x = g(2, 2, requires_grad=True); F.cross_entropy(x, gi(0, 1)).grad_fn._saved": "only autograd has seen it",

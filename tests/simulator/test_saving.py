@@ -14,9 +14,9 @@ def test_stock_pytorch_sees_the_file_as_saved_on_cuda(tmp_path, zipped):
         torch.save(tensors, path, _use_new_zipfile_serialization=zipped)
     assert b"gpukit" not in path.read_bytes()
     with pytest.raises(RuntimeError, match="Attempting to deserialize object on a CUDA device"):
-        torch.load(path)
+        torch.load(path, weights_only=zipped)
     places = []
-    loaded = torch.load(path, map_location=lambda storage, place: places.append(place) or storage)
+    loaded = torch.load(path, map_location=lambda storage, place: places.append(place) or storage, weights_only=zipped)
     assert places == ["cuda:1", "cpu"] and loaded["a"].tolist() == [1, 1]
 
 

@@ -58,19 +58,17 @@ def no_kernel(operator: str) -> Refused:
     return Refused(f"Could not run '{operator}' with arguments from the 'CUDA' backend.", NotImplementedError)
 
 
-def mismatch(places: Iterable[tuple[str, str]], wrapper: str) -> None:
+def mismatch(places: Iterable[tuple[str, str]], wrapper: str | None) -> None:
     """The first argument sets the device, and the first that differs is named."""
     common = None
     for name, here in places:
         common = common or here
         if here != common:
-            raise Refused(
-                f"{SAME_DEVICE}got {name} is on {here}, different from other tensors on {common} "
-                f"(when checking argument in method {wrapper})"
-            )
+            method = f" (when checking argument in method {wrapper})" if wrapper else ""
+            raise Refused(f"{SAME_DEVICE}got {name} is on {here}, different from other tensors on {common}{method}")
 
 
-def generated(call: Call, wrapper: str) -> None:
+def generated(call: Call, wrapper: str | None) -> None:
     mismatch(((name, place(tensor)) for name, tensor in call.tensors(keywords=False)), wrapper)
 
 

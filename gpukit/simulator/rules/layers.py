@@ -33,6 +33,8 @@ def _backend(call: Call) -> str:
 
 
 def convolution(call: Call) -> None:
+    if torch.__version__ >= "2.16.0.dev":  # it compares the devices before it picks a kernel
+        generated(call, None)
     given, backend = call["input"], _backend(call)
     if backend == "Empty":
         return
