@@ -114,6 +114,11 @@ def _unreadable(error: Exception) -> str:
             f"{_TRUSTED} and save it again with `gpukit.save`, "
             "or allow the class with `torch.serialization.safe_globals`."
         )
+    if "not in the zipfile format" in text:
+        return (
+            f"it has the format from before PyTorch 1.6, which PyTorch {torch.__version__} cannot load safely. "
+            f"{_TRUSTED} and save it again with `gpukit.save`."
+        )
     if re.search(r"Unsupported operand (149|66|67)\b", text):  # FRAME, BINBYTES and SHORT_BINBYTES
         return f"it was saved with a `pickle_protocol` that PyTorch's safe loader cannot read. {_TRUSTED}."
     detail = text.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:200] or type(error).__name__

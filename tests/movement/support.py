@@ -4,10 +4,14 @@ import collections
 import dataclasses
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 
 import gpukit
+
+READS_OLD_FORMAT = torch.__version__ < "2.16"
+ZIPPED = [True, pytest.param(False, marks=pytest.mark.skipif(not READS_OLD_FORMAT, reason="no safe loader for it"))]
 
 Pair = collections.namedtuple("Pair", "x y")
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gpukit
-from tests.movement.support import Holder, Pair, Sample, devices, network, train
+from tests.movement.support import ZIPPED, Holder, Pair, Sample, devices, network, train
 
 
 @pytest.fixture
@@ -174,7 +174,7 @@ def test_arguments_in_the_wrong_order(path):
         gpukit.save(path, network())
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 def test_a_checkpoint_from_a_gpu_opens_anywhere(zipped, path):
     with gpukit.simulate(gpus=2):
         torch.save(network("cuda:1").state_dict(), path, _use_new_zipfile_serialization=zipped)

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import gpukit
-from tests.movement.support import Holder
+from tests.movement.support import READS_OLD_FORMAT, ZIPPED, Holder
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, links or modes")
 
@@ -144,7 +144,7 @@ FOREIGN = {
     "not a PyTorch checkpoint": b"\x01\x1b[2J\x02",
     "pickle_protocol": checkpoint(pickle_protocol=4),
     "pickled Python object": checkpoint(torch.nn.Linear(1, 1)),
-    "Holder": checkpoint(Holder(1), _use_new_zipfile_serialization=False),
+    "Holder" if READS_OLD_FORMAT else "before PyTorch 1.6": checkpoint(Holder(1), _use_new_zipfile_serialization=False),
 }
 
 
@@ -168,7 +168,7 @@ def test_code_in_a_file_is_never_run(path, monkeypatch):
     assert not (path.parent / "made").exists()
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED)
 def test_a_file_cut_anywhere_is_called_truncated(zipped, path):
     whole = checkpoint(_use_new_zipfile_serialization=zipped)
     for length in (*range(1, len(whole), 7), len(whole) - 1):

@@ -63,8 +63,11 @@ def test_an_attribute_may_lead_back_to_the_model():
     assert devices(model) == {"cuda:0"}
 
 
+SCRIPT = [torch.jit.script] if hasattr(torch.jit, "script") else []  # PyTorch 2.16 has none
+
+
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize("wrap", [torch.jit.script, partial(torch.compile, backend="eager"), torch.fx.symbolic_trace])
+@pytest.mark.parametrize("wrap", [*SCRIPT, partial(torch.compile, backend="eager"), torch.fx.symbolic_trace])
 def test_a_compiled_model_moves_without_a_word(wrap):
     stop()  # the simulator would turn `compile` into a no-op
     model = wrap(nn.Sequential(nn.BatchNorm1d(2)) if wrap is torch.fx.symbolic_trace else nn.BatchNorm1d(2))
