@@ -7,7 +7,7 @@ the user has.
 
 import sys
 from collections.abc import Mapping
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from gpukit.report import Report
@@ -27,13 +27,26 @@ def explain(error: BaseException | None = None) -> Report | None:
     from gpukit.diagnosis.symptoms import diagnose
 
     # Frameworks raise their own errors `from` PyTorch's.
+    traceback = None
     for _ in range(8):
         if error is None:
             break
-        if report := diagnose(error):
+        traceback = _joined(traceback, error.__traceback__)
+        if report := diagnose(error, traceback):
             return report
         error = error.__cause__
     return None
+
+
+def _joined(outer: TracebackType | None, inner: TracebackType | None) -> TracebackType | None:
+    """A cause's traceback starts in the frame that caught it. The error raised from it knows that frame's callers."""
+    callers = []
+    while outer and inner and outer.tb_frame is not inner.tb_frame:
+        callers.append(outer)
+        outer = outer.tb_next
+    for caller in reversed(callers) if outer else ():
+        inner = TracebackType(inner, caller.tb_frame, caller.tb_lasti, caller.tb_lineno)
+    return inner
 
 
 def silent_mistakes(

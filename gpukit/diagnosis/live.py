@@ -126,6 +126,8 @@ def attribute(owner: Any, name: str) -> Any:
     found = class_attribute(owner if is_a(owner, type) else type(owner), name)
     if type(found) is staticmethod:
         return found.__func__
+    if type(found) is classmethod and type(found.__func__) is FunctionType:
+        return MethodType(found.__func__, owner if is_a(owner, type) else type(owner))
     if type(found) is classmethod or type(found) is functools._lru_cache_wrapper:
         found = found.__wrapped__
     if type(found) is FunctionType:

@@ -6,20 +6,22 @@ The best place is the furthest back that disturbs no code which already ran, or 
 import ast
 import re
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 
 from gpukit.diagnosis import live, usage, values
 from gpukit.diagnosis import vocabulary as words
-from gpukit.diagnosis.bindings import Binding, uses
+from gpukit.diagnosis.bindings import Binding, bindings, uses
 from gpukit.diagnosis.live import is_data, is_model
+from gpukit.diagnosis.operations import select
 from gpukit.diagnosis.rewrites import born_on, can_move, moved
 from gpukit.diagnosis.scopes import SEARCHED_CELLS, Expr
 from gpukit.diagnosis.spelling import Target, target, was_called_before
 from gpukit.diagnosis.trail import Step, Trail, follow
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import is_a
+from gpukit.placement.looking import is_a, is_tensor
 from gpukit.source import patches
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name
@@ -55,7 +57,11 @@ def is_batch(step: Step) -> bool:
         return False
     over = loop.source.node if loop.source else None
     is_own = called_name(over).endswith(("parameters", "buffers", "items", "values"))
-    return isinstance(loop.target.statement, ast.For) and not is_own and loop.target.statement.iter is over
+    if is_own or not isinstance(loop.target.statement, ast.For) or loop.target.statement.iter is not over:
+        return False
+    # A stored tensor that the loop changes in place is state, and a moved copy would swallow the change.
+    is_stored = loop.source is not None and is_tensor(select(value(loop.source), loop.path))
+    return not (is_stored and any(map(usage.is_mutated, (step.expr, *uses(loop)))))
 
 
 def trimmed(trail: Trail) -> Trail:
@@ -97,7 +103,7 @@ def _crossing(step: Step, request: Request) -> list[Patch] | None:
     """What else must change for the move to go further back than this step; None if it cannot."""
     if step.binding and not step.holder and disturbed(step, request.covered):
         return None
-    if is_only_sampled((step,)):
+    if is_only_sampled((step,)) or _has_fallback(step):
         return None
     found: list[Patch] = []
     for other in step.others:
@@ -113,6 +119,13 @@ def _crossing(step: Step, request: Request) -> list[Patch] | None:
         if any(live.package(side).startswith("numpy") and live.attribute(side, "shape") != () for side in sides):
             return None
     return found
+
+
+def _has_fallback(step: Step) -> bool:
+    """Whether an `except` also sets this variable, so that a move at either assignment would miss the other."""
+    if not isinstance(step.expr.node, ast.Name):
+        return False
+    return any(values.is_fallback(each.target, step.expr) for each in islice(bindings(step.expr.text, step.expr), 1))
 
 
 def is_only_sampled(trail: Trail) -> bool:

@@ -112,6 +112,8 @@ def _neighbours(at: Expr, device: str, beside: Expr | None) -> Iterator[str]:
     scope, names = at.scope, _local_names(at)
     if beside and beside.scope is scope:
         names = [node.id for node in ast.walk(beside.node) if isinstance(node, ast.Name)] + names
+    if isinstance(at.node, ast.Call):  # `torch.zeros(p.shape)` belongs beside `p`
+        names += [node.id for node in ast.walk(at.node) if isinstance(node, ast.Name)]
     for name in names:
         found = values.named(name, at)
         made = next(bindings(name, at), None)

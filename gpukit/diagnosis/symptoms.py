@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from types import TracebackType
 
 from gpukit.diagnosis import mismatch
 from gpukit.diagnosis.causes import containers, generators, host, ineffective, leaves, loading, machine, memory
@@ -70,7 +71,7 @@ _SYMPTOMS: tuple[tuple[type[BaseException], str, Cause, Kind | None], ...] = (
     (Exception, r"invalid device ordinal|Invalid device id", machine.no_such_gpu, Kind.WRONG_GPU),
     (
         AttributeError,
-        r"^'(?!NoneType|builtin_function|method|function)\w+' object has no attribute '(to|cuda|cpu)'",
+        r"^'(?!NoneType|builtin_function|method|function)[\w.]+' object has no attribute '(to|cuda|cpu)'",
         containers.cannot_move,
         None,
     ),
@@ -126,9 +127,9 @@ _GENERAL = {
 }
 
 
-def diagnose(error: BaseException) -> Report | None:
+def diagnose(error: BaseException, traceback: TracebackType | None) -> Report | None:
     if isinstance(error, DeviceMismatchError):
-        return _located(error)
+        return _located(error, traceback)
     message = " ".join(each for each in error.args if type(each) is str)[:20_000]
     symptom = next((each for each in _SYMPTOMS if isinstance(error, each[0]) and re.search(each[1], message)), None)
     # "Input type ... and weight type ..." is also how a mix of dtypes is worded.
@@ -139,7 +140,7 @@ def diagnose(error: BaseException) -> Report | None:
     _, _, cause, kind = symptom
     if kind is Kind.UNEXPLAINED and not re.search(r"(?i)tensor|cuda|cpu|mps|inputs", message):
         return None
-    program = Program(record.current(), error.__traceback__)
+    program = Program(record.current(), traceback)
     try:
         site = site_of(program.site) if program.stack else None
         try:
@@ -155,9 +156,9 @@ def diagnose(error: BaseException) -> Report | None:
         program.close()
 
 
-def _located(error: DeviceMismatchError) -> Report:
+def _located(error: DeviceMismatchError, traceback: TracebackType | None) -> Report:
     """`assert_same_device` knows its culprits; the source adds where they come from."""
-    report, program = error.report, Program(record.current(), error.__traceback__)
+    report, program = error.report, Program(record.current(), traceback)
     try:
         if not program.stack:
             return report

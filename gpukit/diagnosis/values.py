@@ -41,8 +41,19 @@ def devices(expr: Expr) -> set[str]:
 
 
 def taken(name: str, at: Expr) -> Iterator[Binding]:
-    """A name's bindings, without those in a branch that is known not to have run."""
-    return (found for found in bindings(name, at) if not is_skipped(found.target, at))
+    """A name's bindings, without those in a branch that is known not to have run, or that is only a fallback."""
+    return (each for each in bindings(name, at) if not is_skipped(each.target, at) and not is_fallback(each.target, at))
+
+
+def is_fallback(target: Expr, reader: Expr) -> bool:
+    """Whether a variable is set in an `except` as well as in its `try`, and read after both."""
+    unit = target.unit
+    handler = next((each for each in unit.ancestors(target.node) if isinstance(each, ast.ExceptHandler)), None)
+    attempt = unit.parent(handler) if handler else None
+    if not isinstance(attempt, ast.Try) or (reader.unit is unit and holds(attempt, reader.node)):
+        return False
+    stores = (each for each in unit.index.names.get(target.text, ()) if isinstance(each.ctx, ast.Store))
+    return any(holds(part, each) for each in stores for part in attempt.body)
 
 
 def is_skipped(expr: Expr, reader: Expr | None = None) -> bool:

@@ -15,7 +15,7 @@ from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.spelling import Target, was_called_before
 from gpukit.diagnosis.trail import follow, passed_from
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import is_a, type_name
+from gpukit.placement.looking import instance_dict, is_a, type_name
 from gpukit.placement.parts import is_loader, is_optimizer
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -23,7 +23,7 @@ from gpukit.source.patches import Patch
 
 def cannot_move(program: Program, message: str) -> Finding | None:
     site, node = program.site, program.site.node
-    kind = re.match(r"'(\w+)'", message)
+    kind = re.match(r"'(?:\w+\.)*(\w+)'", message)
     call = site.at(site.parent) if isinstance(site.parent, ast.Call) and site.parent.func is node else None
     if not isinstance(node, ast.Attribute) or call is None or kind is None:
         return None
@@ -48,6 +48,9 @@ def cannot_move(program: Program, message: str) -> Finding | None:
     elif is_optimizer(held):
         note = "An optimizer works on the model's own parameters, wherever they are."
         advice, changes = "leave this out; moving the model is enough.", [_without(call, use)]
+    elif is_a(held, dict) and "_metadata" in instance_dict(held):
+        note = "It is a state dict: a model's weights, without the model."
+        advice, changes = "build the model, give it these weights with `load_state_dict`, and move the model.", []
     elif kind_name == "ndarray":
         advice, changes = _from_array(use, held)
     else:

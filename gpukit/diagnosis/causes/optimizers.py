@@ -3,9 +3,11 @@
 import ast
 from typing import Any
 
-from gpukit.diagnosis import live, ordering, usage, values
-from gpukit.diagnosis.findings import Finding, Kind, label
+from gpukit.diagnosis import live, ordering, rewrites, usage, values
+from gpukit.diagnosis.findings import Finding, Kind, label, short
+from gpukit.diagnosis.holders import methods
 from gpukit.diagnosis.scopes import Expr, Program, outermost
+from gpukit.diagnosis.spelling import target
 from gpukit.diagnosis.trail import follow, last_named
 from gpukit.diagnosis.values import value
 from gpukit.placement.looking import instance_dict, is_tensor, type_name
@@ -39,6 +41,41 @@ def _stepping(program: Program) -> tuple[Any, Expr] | None:
     return None
 
 
+def _born_astray(optimizer: Any, key: str, near: Expr) -> list[Expr]:
+    """The factories with which an optimizer of the user's own makes this state, and which name no device."""
+    found = []
+    for scope in methods(optimizer, near):
+        assert scope.function
+        for node in ast.walk(scope.function):
+            if isinstance(node, ast.Assign) and any(_key_of(each) == key for each in node.targets):
+                made = follow(Expr(node.value, scope), live.CPU)[-1].expr
+                if values.is_factory(made) and not values.device_argument(made):
+                    found.append(made)
+    return found
+
+
+def _key_of(node: ast.AST) -> Any:
+    return getattr(node.slice, "value", None) if isinstance(node, ast.Subscript) else None
+
+
+def _own_state(born: list[Expr], key: str, use: Expr, device: str, expected: str) -> Finding:
+    made, site = born[0], use.program.site
+    name = made.at(getattr(made.statement, "targets", [made.node])[0]).text
+    spelled = [(each, target(each, expected, neighbourly=True)) for each in born]
+    return Finding(
+        Kind.OPTIMIZER_STATE,
+        name,
+        made,
+        [f"The optimizer makes `{key}` in {label(made)}, with no device, so it starts on {device}."],
+        f"make it beside its parameter, with `device={spelled[0][1].text}`.",
+        [patch for each, to in spelled for patch in rewrites.born_on(each, to)],
+        message=f"Device mismatch: `{short(name)}` is on {device}, but its parameter is on {expected}.",
+        site=site,
+        device=device,
+        expected=expected,
+    )
+
+
 def left_behind(program: Program) -> Finding | None:
     stepping = _stepping(program)
     stray = _stray(stepping[0]) if stepping else None
@@ -52,6 +89,8 @@ def left_behind(program: Program) -> Finding | None:
     move = ordering.move_of(parameter, use, expected)
     loads = (call for call in program.calls("load_state_dict", use.scope) if usage.ran(call))
     load = next((call for call in loads if (on := values.receiver(call)) and value(on) is optimizer), None)
+    if load is None and device == live.CPU and (born := _born_astray(optimizer, key, use)):
+        return _own_state(born, key, use, device, expected)
     if load:
         note = (
             f"`{name}` got its state in {label(load)}, and put it beside the parameters, which were then on {device}."

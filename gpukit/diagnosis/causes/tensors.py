@@ -37,6 +37,8 @@ def subject(trail: Trail, index: int | None = None) -> Step:
         ]
         step = beside[0] if len({each.name for each in beside}) > 2 and live.is_data(beside[0].value) else step
     position = next(n for n, each in enumerate(trail) if each is step)
+    if live.is_model(trail[0].value) and not live.is_model(step.value) and len(values.devices(step.expr)) > 1:
+        return next((each for each in reversed(trail[:position]) if each.is_named), step)  # one model of several
     if position and live.is_mapping(step.value) and isinstance(trail[position - 1].expr.node, ast.Subscript):
         unpacked = (
             each
