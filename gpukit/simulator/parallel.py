@@ -1,6 +1,6 @@
 """The copies between GPUs that `nn.DataParallel` and `torch.cuda.comm` ask of C++."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,16 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
     return torch.cat([tensor.to(device) for tensor in tensors], dim)
 
 
+def _copy_stream(original: Callable[..., Any], *args: Any) -> Any:
+    """PyTorch keeps one stream for each GPU that there was at first use, but simulated GPUs come and go."""
+    try:
+        return original(*args)
+    finally:
+        torch.nn.parallel._functions._streams = None
+
+
 def install(patches: Patches) -> None:
     for copy in (_broadcast, _broadcast_coalesced, _scatter, _gather):
         patches.set(torch._C, copy.__name__, copy)
     patches.wrap_optional("torch.cuda.nccl.is_available", lambda _, tensors: False)
+    patches.wrap_optional("torch.nn.parallel._functions._get_stream", _copy_stream)

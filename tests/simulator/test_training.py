@@ -211,3 +211,9 @@ def test_subclasses_and_nested_tensors_keep_their_device(gpu):
             nested = torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 2)], layout=layout, device=gpu)
         assert all(part.is_cuda for part in (nested * 2).unbind())
         assert not nested.cpu().is_cuda
+
+
+def test_data_parallel_uses_gpus_that_a_later_simulation_adds():
+    for count in (2, 3):
+        with gpukit.simulate(gpus=count):
+            assert nn.DataParallel(nn.Linear(2, 1).cuda())(torch.ones(6, 2)).shape == (6, 1)
