@@ -1,21 +1,24 @@
 """Explain an operation that met tensors on two devices."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gpukit.diagnosis import clash as clashes
 from gpukit.diagnosis import live, usage, values
-from gpukit.diagnosis.causes import ineffective, layers, missed, optimizers, returned, stale, tensors
+from gpukit.diagnosis.causes import ineffective, layers, missed, optimizers, replicas, returned, stale, tensors
 from gpukit.diagnosis.clash import Clash
 from gpukit.diagnosis.findings import Finding, Kind, culprit_of, label, listed, short
 from gpukit.diagnosis.live import CPU
 from gpukit.diagnosis.scopes import Expr, Program, Scope
+from gpukit.diagnosis.spelling import target
 from gpukit.diagnosis.trail import follow
 from gpukit.diagnosis.values import devices, value
 from gpukit.diagnosis.vocabulary import LENGTHS
+from gpukit.placement.looking import type_name
 from gpukit.report import Counterpart
-from gpukit.source.patches import to_edits
+from gpukit.source.patches import append, to_edits
 from gpukit.source.units import Function, called_name, start
 
 # The more specific first.
@@ -43,10 +46,15 @@ _LOOKAHEAD = 400
 def explain(program: Program, message: str) -> Finding | None:
     if finding := optimizers.left_behind(program):
         return finding
+    if found := replicas.off_the_first_gpu(program, message):
+        return found if isinstance(found, Finding) else _completed(_cause(found), found)
+    replica = replicas.enter_replica(program, message)
     site = program.site
-    pair = clashes.sides(site, message)
+    pair = clashes.sides(site, message.rstrip().rpartition("\n")[2] if replica else message)
     if pair is None:
         return None
+    if replica and CPU not in pair:
+        return _in_replica(site, *(pair if pair[1] == replica else pair[::-1]))
     clash = clashes.clash_at(site, *pair)
     if called_name(site.node) in ("backward", "grad") and (clash is None or pair[0] not in devices(clash.use)):
         clash = _in_forward_pass(site, *pair)
@@ -66,6 +74,22 @@ def explain(program: Program, message: str) -> Finding | None:
         why = f"`{short(finding.name)}` is on the CPU and is needed there, so what goes into it has to come to the CPU."
         return _completed(tensors.left_on_gpu(other, why), other)
     return _with_the_next(_completed(finding, clash), clash)
+
+
+def _in_replica(site: Expr, device: str, replica: str) -> Finding:
+    clash = replicas.tied_to_one_gpu(site, device, replica)
+    if clash is None:
+        return _unexplained(site, device, replica)
+    finding = _completed(missed.left_out(clash) or _cause(clash), clash)
+    finding = replace(finding, kind=Kind.WRONG_GPU, notes=[*finding.notes, replicas.NOTE])
+    if not any(replica in patch.text for patch in finding.patches):
+        return finding
+    # A fix that names this GPU would be wrong in the other replicas.
+    to = target(clash.use, replica, beside=clash.other, neighbourly=True)
+    if not to.follows or usage.is_mutated(clash.use):
+        return replace(finding, advice="take the device from the input, as in `.to(x.device)`.", patches=())
+    change = append(site.unit, clash.use.node, to.move)
+    return replace(finding, advice=f"move it where it is used, with `{to.move}`.", patches=change)
 
 
 def _reason_to_stay(clash: Clash) -> str | None:
@@ -198,7 +222,7 @@ def _is_strict(site: Expr) -> bool:
     if not isinstance(site.node, ast.Call):
         return not isinstance(site.node, Function)
     function = values.callee(site)
-    if "ctc" in site.text.lower() or "CTC" in type(function).__name__:
+    if "ctc" in site.text.lower() or re.search("CTC|DataParallel", type_name(function)):
         return False
     if live.is_model(function):
         return values.entered(site) is None or (len(site.node.args) == 1 and not site.node.keywords and _is_whole(site))

@@ -113,7 +113,7 @@ def _holds_copy(module: Any) -> bool:
             is_users[kind] = looking.is_users_class(kind)
         held = instance_dict(each) if is_users[kind] else object.__getattribute__(each, "__dict__")
         if (is_users[kind] or each is module) and any(
-            leaves.leaf_behind(part) is not None for part in held.values() if is_tensor(part)
+            leaves.leaf_behind(part) is not None for part in _kept(held) if is_tensor(part)
         ):
             return True
         for child in children.values() if type(children := held.get("_modules")) is dict else ():
@@ -121,6 +121,14 @@ def _holds_copy(module: Any) -> bool:
                 seen.add(id(child))
                 pending.append(child)
     return False
+
+
+def _kept(attributes: Mapping[str, Any]) -> Iterator[Any]:
+    """A module's plain attributes, and the first item of each plain list or dict among them."""
+    for name, held in attributes.items():
+        yield held
+        if name[:1] != "_" and type(held) in (list, tuple, dict):
+            yield next(iter(held.values() if type(held) is dict else held), None)
 
 
 def _check(name: str, held: Any, end: Expr, words: set[str], everything: bool) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.spelling import Target, was_called_before
 from gpukit.diagnosis.trail import follow, passed_from
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import instance_dict, is_a, type_name
+from gpukit.placement.looking import class_attribute, instance_dict, is_a, type_name
 from gpukit.placement.parts import is_loader, is_optimizer
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -109,7 +109,7 @@ def _item_by_item(call: Expr, use: Expr, held: Any, to: Target) -> tuple[str, li
         return "move only the items that are tensors.", changes
     if held is not UNKNOWN and not use.program.devices(held):
         return "it holds no tensors: make a tensor of it first, or leave it where it is.", []
-    text = _nested(use.text, held, to)
+    text = _nested(use, held, to)
     # Other callers may hand the same line a tensor.
     if text is None or (call.scope.function and was_called_before(call)):
         return advice, []
@@ -144,15 +144,30 @@ def _is_used_as_tensor(use: Expr) -> bool:
     )
 
 
-def _nested(name: str, held: Any, to: Target) -> str | None:
-    """Also a list of dicts of tensors, as detection models take their targets."""
+def _nested(use: Expr, held: Any, to: Target) -> str | None:
+    """Also a record, and a list of dicts of tensors, as detection models take their targets."""
+    name = use.text
     if text := rewrites.moved(name, held, to):
         return text
+    if values.named(type_name(held), use) is type(held) and (fields := _fields(held)):
+        given = [f"{key}={name}.{key}{to.move * live.is_data(each)}" for key, each in fields.items()]
+        return f"{type_name(held)}({', '.join(given)})"
     items = list((live.entries(held) or {}).values())
     if type(held) in (list, tuple) and items and all(type(each) is type(items[0]) for each in items):
         inner = rewrites.moved("item", items[0], to)
         return f"[{inner} for item in {name}]" if inner else None
     return None
+
+
+def _fields(held: Any) -> dict[str, Any]:
+    """The fields of a flat named tuple or dataclass of the user's, from which its class can make it again."""
+    kind = type(held)
+    declared = class_attribute(kind, "__dataclass_fields__") or {}
+    names = class_attribute(kind, "_fields") if is_a(held, tuple) else [key for key in declared if declared[key].init]
+    if not names or class_attribute(kind, "__post_init__") or len(names) < len(declared):
+        return {}
+    found = {name: live.attribute(held, name) for name in names}
+    return found if all(live.is_data(each) or live.is_plain(each) for each in found.values()) else {}
 
 
 def _another_branch(call: Expr, use: Expr, held: Any) -> list[Patch]:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from gpukit.diagnosis import live, rewrites, usage, values
-from gpukit.diagnosis.bindings import bindings
+from gpukit.diagnosis.bindings import Binding, bindings
 from gpukit.diagnosis.findings import Finding, Kind, label, short
-from gpukit.diagnosis.holders import holder
+from gpukit.diagnosis.holders import fillers, holder
 from gpukit.diagnosis.scopes import Expr, Program
-from gpukit.diagnosis.spelling import Target
+from gpukit.diagnosis.spelling import Target, imported
 from gpukit.diagnosis.trail import follow, last_named
 from gpukit.diagnosis.values import value
 from gpukit.diagnosis.vocabulary import FACTORIES
@@ -124,9 +126,31 @@ def module_copies(module: Any, near: Expr) -> Iterator[Finding]:
             parent, name = owner, step.strip('.[]"')
             owner = live.attribute(owner, name)
         for made in holder(parent, name, near).assignments:
-            if made.source and (finding := explain_copy(made.target.text, made.source, each.value)):
+            if finding := _attribute_copy(made, live.attribute(parent, name), each.value):
                 yield finding
                 break
+
+
+def _attribute_copy(made: Binding, held: Any, tensor: Any) -> Finding | None:
+    """Explain an attribute that is such a copy, or a plain list or dict of them, which has to be registered too."""
+    source = made.source
+    if source is None or type(held) not in (list, dict):
+        return explain_copy(made.target.text, source, tensor) if source else None
+    node = source.node
+    inside = [node.value] if isinstance(node, ast.DictComp) else [node.elt] if isinstance(node, ast.ListComp) else []
+    inside += getattr(node, "elts", getattr(node, "values", []))
+    items = [*map(source.at, inside), *(item for item, _ in fillers(made.target, held))]
+    found = [explain_copy(made.target.text, item, tensor) for item in items]
+    first = next(filter(None, found), None)
+    if first is None or not live.is_parameter(leaf_behind(tensor)):
+        return None
+    nn, wrapper = imported(source, torch.nn), "ParameterList" if type(held) is list else "ParameterDict"
+    changes = []
+    if nn and all(each and each.patches for each in found) and (type(held) is list or {*map(type, held)} == {str}):
+        changes = [patch for each in found if each for patch in each.patches]
+        changes += patches.surround(source.unit, node, f"{nn}.{wrapper}(", ")")
+    advice = f"make the parameters from data that is already moved, and keep them in an `nn.{wrapper}`."
+    return replace(first, advice=advice, patches=changes)
 
 
 def _variable_copy(use: Expr) -> Finding | None:

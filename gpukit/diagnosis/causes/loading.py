@@ -18,7 +18,7 @@ from gpukit.diagnosis.spelling import Target, target
 from gpukit.diagnosis.trail import Trail, follow, last_named
 from gpukit.diagnosis.values import value
 from gpukit.diagnosis.vocabulary import LENGTHS
-from gpukit.placement.looking import is_a, type_name
+from gpukit.placement.looking import is_a, is_module, is_tensor, type_name
 from gpukit.placement.parts import is_loader
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -105,6 +105,17 @@ def _gpu_calls(program: Program, loader: Any) -> list[Expr]:
     return moved + born
 
 
+def _computes_on_gpu(program: Program, loader: Any) -> bool:
+    """Whether making a sample reads a model or a tensor that lives on a GPU, and so cannot be done on the CPU."""
+    for scope in _fetching(program, loader):
+        assert scope.function
+        for node in ast.walk(scope.function):
+            held = value(Expr(node, scope)) if isinstance(node, ast.Name | ast.Attribute) else None
+            if (is_module(held) or is_tensor(held)) and program.devices(held) - {CPU}:
+                return True
+    return False
+
+
 def in_worker(program: Program, message: str) -> Finding | None:
     found = failing_loader(program)
     if found is None:
@@ -130,6 +141,8 @@ def in_worker(program: Program, message: str) -> Finding | None:
     finding = replace(
         finding, origin=first, notes=[f"`{where}` puts its result on the GPU, in {label(first)}.", *notes]
     )
+    if _computes_on_gpu(program, loader):
+        return replace(finding, notes=[f"`{where}` works on the GPU, in {label(first)}.", *notes])
     device = next((each for each in map(values.destination, calls) if type(each) is str), "cuda:0")
     batches = batch_moves(program.site, loader, {step.name for step in trail}, device=device, everywhere=True)
     if not batches:

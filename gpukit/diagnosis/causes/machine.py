@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 
 import torch
 
@@ -33,12 +34,16 @@ def checkpoint(program: Program, message: str) -> Finding | None:
         changes = patches.set_keyword(site.unit, node, "map_location", '"cuda:0"' if number else '"cpu"')
         if given := keyword(node, "map_location"):
             notes = [f"`map_location={site.at(given).text}` asks for a GPU that is not here."]
+    advice = f'say where the tensors should go, with `map_location="{"cuda:0" if number else "cpu"}"`.'
+    if live.package(values.callee(site)).partition(".")[0] in ("pickle", "_pickle", "joblib", "dill"):
+        notes = ["A pickled tensor remembers its device, and only `torch.load` can be told to put it elsewhere."]
+        advice = "where the file was made, save it again with `torch.save`, or with its tensors on the CPU."
     return Finding(
         Kind.CUDA_CHECKPOINT,
         name,
         site,
         [*notes, "" if number else _SIMULATE],
-        f'say where the tensors should go, with `map_location="{"cuda:0" if number else "cpu"}"`.',
+        advice,
         changes,
         message=f"`{name}` wants to put tensors on {saved_on}, which this machine does not have.",
         site=site,
@@ -79,7 +84,7 @@ def no_cuda(program: Program, message: str) -> Finding | None:
         if "not compiled" in message
         else "PyTorch finds no NVIDIA GPU or driver."
     )
-    return Finding(
+    finding = Finding(
         Kind.NO_CUDA,
         name,
         literal or site,
@@ -91,6 +96,21 @@ def no_cuda(program: Program, message: str) -> Finding | None:
         device="cuda",
         expected=live.CPU,
     )
+    if test := _uncalled_test(site):
+        note = f"`{test.text}` in {label(test)} has no brackets, so it is never called, and always counts as true."
+        change = patches.append(test.unit, test.node, "()")
+        return replace(finding, origin=test, notes=[note, *finding.notes], advice="call it.", patches=change)
+    return finding
+
+
+def _uncalled_test(site: Expr) -> Expr | None:
+    """`if torch.cuda.is_available:`."""
+    for unit, variables in site.program.mentioning(r"\.is_available\b(?!\s*\()", site.scope):
+        for node in unit.index.attributes.get("is_available", ()):
+            parent = unit.parent(node)
+            if getattr(parent, "test", None) is node or isinstance(parent, ast.BoolOp):
+                return next(site.program.runs(unit, variables, node))
+    return None
 
 
 def _portable(site: Expr, literal: Expr | None, choice: str) -> list[Patch]:

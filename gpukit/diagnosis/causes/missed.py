@@ -27,9 +27,13 @@ _ONLY = "`.to()` moves only parameters, buffers and submodules."
 
 
 def missed(clash: Clash) -> Finding | None:
+    return left_out(clash) if clash.device == live.CPU else None
+
+
+def left_out(clash: Clash) -> Finding | None:
     trail = moves.trimmed(clash.trail)
     index = next((n for n, step in enumerate(trail) if step.holder and step.holder.is_missed), None)
-    if index is None or clash.device != live.CPU:
+    if index is None:
         return None
     step = trail[index]
     assert step.holder
@@ -40,7 +44,8 @@ def missed(clash: Clash) -> Finding | None:
     else:
         finding = _tensor(clash, index)
     if finding.patches and finding.advice.startswith(("register", "keep", "make it a", "build")):
-        finding = _with_owner_moved(clash, step, _with_siblings(clash, step, finding))
+        finding = _with_siblings(clash, step, finding)
+        finding = _with_owner_moved(clash, step, finding) if clash.device == live.CPU else finding
     return replace(
         finding, notes=[*finding.notes, route(clash, step.name) if finding.kind != Kind.PLAIN_CONTAINER else ""]
     )

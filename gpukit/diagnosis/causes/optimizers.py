@@ -8,7 +8,7 @@ from gpukit.diagnosis.findings import Finding, Kind, label, short
 from gpukit.diagnosis.holders import methods
 from gpukit.diagnosis.scopes import Expr, Program, outermost
 from gpukit.diagnosis.spelling import target
-from gpukit.diagnosis.trail import follow, last_named
+from gpukit.diagnosis.trail import Trail, follow, last_named
 from gpukit.diagnosis.values import value
 from gpukit.placement.looking import instance_dict, is_tensor, type_name
 from gpukit.placement.parts import is_optimizer
@@ -39,6 +39,14 @@ def _stepping(program: Program) -> tuple[Any, Expr] | None:
                         return optimizer, each
         return optimizer, values.receiver(program.site) or program.site
     return None
+
+
+def _is_it(expr: Expr, optimizer: Any, trail: Trail) -> bool:
+    """Whether an expression is this optimizer: by its value or, in a call that has returned, by its origin."""
+    if value(expr) is not live.UNKNOWN:
+        return value(expr) is optimizer
+    own = {step.binding.target.node for step in trail if step.binding}
+    return any(step.binding and step.binding.target.node in own for step in follow(expr, ""))
 
 
 def _born_astray(optimizer: Any, key: str, near: Expr) -> list[Expr]:
@@ -85,10 +93,11 @@ def left_behind(program: Program) -> Finding | None:
     device, expected = live.device(tensor), live.device(parameter)
     trail = follow(use, device)
     step = last_named(tuple(each for each in trail if each.value is optimizer) or trail[:1])
-    name, made = step.name, step.binding.target if step.binding else None
+    built = (each.expr for each in trail if values.callee(each.expr) is type(optimizer))
+    name, made = step.name, next(built, step.binding.target if step.binding else None)
     move = ordering.move_of(parameter, use, expected)
     loads = (call for call in program.calls("load_state_dict", use.scope) if usage.ran(call))
-    load = next((call for call in loads if (on := values.receiver(call)) and value(on) is optimizer), None)
+    load = next((call for call in loads if (on := values.receiver(call)) and _is_it(on, optimizer, trail)), None)
     if load is None and device == live.CPU and (born := _born_astray(optimizer, key, use)):
         return _own_state(born, key, use, device, expected)
     if load:

@@ -238,7 +238,8 @@ def early_copy(clash: Clash) -> Finding | None:
     if index is None or clash.program.devices(trail[index].value) != {clash.expected}:
         return None
     model, taken = trail[index].value, trail[index].expr
-    name = subject(trail[:index]).name
+    moved = (n for n, step in enumerate(trail[:index]) if n and values.devices(step.expr) == {clash.expected})
+    name = subject(trail[: next(moved, index)]).name
     notes = [f"`{name}` was copied from the model in {label(taken)}, while the model was on {clash.device}."]
     move = ordering.move_of(model, taken, clash.expected)
     if move is None:

@@ -160,7 +160,7 @@ def sent_astray(clash: Clash) -> Finding | None:
     goes_to = live.as_device(value(given)) if given else values.destination(last)
     if not isinstance(node, ast.Call) or goes_to != clash.device or called_name(node) == "load":
         return None
-    if given and (live.is_data(value(given)) or _is_tensors_device(given)):
+    if given and (live.is_data(value(given)) or is_tensors_device(given)):
         return None
     name = subject(trail).name
     spelled = (
@@ -193,7 +193,9 @@ def sent_astray(clash: Clash) -> Finding | None:
     elif given and called_name(node) != "cuda":
         change, advice = patches.replace(last.unit, given.node, to.text), f"send it to `{to.text}` instead."
     else:
-        change, advice = patches.drop_method(last.unit, node, to.move), f"move it with `{to.move}` instead."
+        blocking = keyword(node, "non_blocking")
+        method = f".to({to.text}, non_blocking={last.at(blocking).text})" if blocking else to.move
+        change, advice = patches.drop_method(last.unit, node, method), f"move it with `{method}` instead."
     return Finding(kind, name, last, notes, advice, [change])
 
 
@@ -202,7 +204,7 @@ def _is_consumed(trail: Trail) -> bool:
     return any(live.is_model(values.callee(step.expr)) for step in trail)
 
 
-def _is_tensors_device(given: Expr) -> bool:
+def is_tensors_device(given: Expr) -> bool:
     node = given.node
     return isinstance(node, ast.Attribute) and node.attr == "device" and live.is_data(value(given.at(node.value)))
 
