@@ -1,6 +1,7 @@
 """The long way through one operation: every case that the mode's short path leaves."""
 
 import re
+import traceback
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return _finish(_execute(func, args, kwargs, gpu), gpu)
 
     verdict = verdicts.judge(func, args, kwargs)
+    if verdict.error and mixed and _is_backward_formula():
+        return _finish(_execute(func, args, kwargs, gpu), gpu)
     if verdict.error:
         raise verdict.error[0](verdict.error[1])
     on_host = [activations.spare(tensor) for tensor, place in zip(operands, places, strict=True) if not place]
@@ -61,6 +64,12 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
         elif not any(storage_of(tensor) is storage for storage in on_host):
             _finish(tensor, place)
     return result
+
+
+def _is_backward_formula() -> bool:
+    """Under `vmap`, autograd runs some of its formulas in Python, on gradients that nothing has tagged yet."""
+    homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return torch._C._current_graph_task_id() != -1 and any(home.startswith("torch._decomp") for home in homes)
 
 
 def create(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:

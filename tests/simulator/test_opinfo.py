@@ -61,6 +61,46 @@ def test_an_operator_gives_the_cpus_values_on_cuda(op):
             assert_same_on_gpu(got, expected, values=op.name not in UNINITIALISED, anywhere=anywhere)
 
 
+def derivatives(op, args, kwargs):
+    """Ways to differentiate an operator by its first operand."""
+    first, func = args[0], torch.func
+
+    def total(x):
+        return sum(t.real.sum() for t in opinfo.tensors(op(x, *args[1:], **kwargs)) if t.requires_grad)
+
+    def twice():
+        leaf = first.detach().clone().requires_grad_()
+        torch.autograd.grad(total(leaf) ** 2, leaf, create_graph=True)[0].sum().backward()
+        return leaf.grad
+
+    return [
+        twice,
+        lambda: func.vmap(func.grad(total))(torch.stack([first, first])),
+        lambda: func.jvp(func.grad(total), (first,), (torch.ones_like(first),))[1],
+    ]
+
+
+def is_differentiable(op):
+    return runs_on_both(op) and op.supports_autograd and op.name not in RESULT_ON_CPU
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_derivatives_that_work_on_the_cpu_work_on_cuda(part):
+    tried = 0
+    for op in sample(filter(is_differentiable, op_db), 0.15)[part::4]:
+        for on_cpu in opinfo.samples_of(op)[1:3]:
+            for way in range(3):
+                try:
+                    expected = derivatives(op, *tree_map_only(torch.Tensor, torch.clone, on_cpu))[way]()
+                except Exception:  # PyTorch has no such derivative
+                    continue
+                with gpukit.simulate():
+                    got = derivatives(op, *opinfo.moved(on_cpu, STAYS_ON_CPU.get(op.name)))[way]()
+                    assert_same_on_gpu(got, expected, values=False)
+                tried += 1
+    assert tried > 50
+
+
 def forward_and_backward(module, args, kwargs):
     torch.manual_seed(0)
     outputs = opinfo.tensors(module(*args, **kwargs))

@@ -217,3 +217,23 @@ def test_data_parallel_uses_gpus_that_a_later_simulation_adds():
     for count in (2, 3):
         with gpukit.simulate(gpus=count):
             assert nn.DataParallel(nn.Linear(2, 1).cuda())(torch.ones(6, 2)).shape == (6, 1)
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "smooth_l1_loss", "huber_loss", "cross_entropy", "l1_loss"])
+@pytest.mark.parametrize("transform", ["per sample", "hessian"])
+def test_backward_formulas_that_pytorch_writes_in_python(gpu, name, transform):
+    def run(device):
+        inputs = torch.linspace(-1, 1, 12).view(3, 2, 2).to(device)
+        targets = torch.tensor([[0, 1]] * 3, device=device) if name == "cross_entropy" else inputs.flip(0)
+
+        def loss(weight, x, y):
+            return getattr(torch.nn.functional, name)(x @ weight, y)
+
+        weight = torch.eye(2, device=device)
+        if transform == "hessian":
+            return torch.func.hessian(loss)(weight, inputs[0], targets[0])
+        return torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))(weight, inputs, targets)
+
+    found = run(gpu)
+    assert found.device == gpu
+    torch.testing.assert_close(found.cpu(), run("cpu"))
