@@ -93,7 +93,9 @@ def plan(trail: Trail, request: Request) -> Move | None:
         crossed = index + 1 < len(extra)
         for move, spelled in _options(trail, index, request, crossed=crossed):
             found = Move(index, extra[index] + move.patches, move.how, move.is_birth, move.names)
-            if not spelled.early:
+            # A device written out in a helper ties it there, when the function that calls it has one at hand.
+            is_helper = all(step.expr.scope.function and not step.holder for step in trail[: index + 1])
+            if not (spelled.early or (spelled.literal and is_helper)):
                 return found
             fallback = fallback or found
     return fallback

@@ -12,6 +12,9 @@ from gpukit.diagnosis.scopes import Program
 from gpukit.placement.looking import is_a, is_tensor
 from gpukit.placement.parts import is_loader
 
+# The parts of PyTorch whose functions do not return a tensor beside their arguments.
+_NOT_OPERATORS = ("torch.utils", "torch.optim", "torch.serial", "torch._functorch.apis", "torch._functorch.eager")
+
 
 def select(whole: Any, path: Path) -> Any:
     """The item that a path leads to."""
@@ -55,7 +58,7 @@ def library_call(name: str, function: Any, given: list[Any], where: Any, program
     if name == "is_available" and home.startswith("torch.cuda"):
         return True if torch.cuda.is_initialized() else UNKNOWN
     is_layer = is_a(function, type) and type.__subclasscheck__(torch.nn.Module, function)
-    is_operator = home.startswith("torch") and not home.startswith(("torch.utils", "torch.optim", "torch.serial"))
+    is_operator = home.startswith("torch") and not home.startswith(_NOT_OPERATORS)
     if where is not None and (is_layer or is_operator):
         return Guess(chosen, module=is_layer) if (chosen := live.as_device(where)) else UNKNOWN
     if is_layer:

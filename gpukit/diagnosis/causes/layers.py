@@ -126,10 +126,16 @@ def _with_sizes(made: Expr, layer: Any) -> str | None:
     ]
     given += [(each.arg or "", f"{each.arg}=", each.value) for each in node.keywords]
     texts = []
-    for name, prefix, argument in given:
+    children = live.entries(layer) or {} if is_stock else {}
+    for position, (name, prefix, argument) in enumerate(given):
         read = {each.id for each in ast.walk(argument) if isinstance(each, ast.Name)} - {made.scope.receiver}
         if not any(is_local(each, made.scope) for each in read):
             texts.append(prefix + made.at(argument).text)
+            continue
+        if position in children and type(children[position]) is values.callee(made.at(argument)):
+            if (inner := _with_sizes(made.at(argument), children[position])) is None:
+                return None
+            texts.append(inner)
             continue
         known = live.attribute(layer, name) if is_stock else value(made.at(argument))
         if not (type(known) is int or (type(known) is tuple and all(type(each) is int for each in known))):

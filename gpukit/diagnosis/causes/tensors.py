@@ -44,6 +44,7 @@ def subject(trail: Trail, index: int | None = None) -> Step:
             each
             for each in reversed(trail[:position])
             if each.is_named and each.binding and each.binding.how == "assignment"
+            if each.binding.target.scope is trail[position - 1].expr.scope
         )
         return next(unpacked, trail[position - 1])
     return passed_from(trail, position)
@@ -115,9 +116,9 @@ def not_moved(clash: Clash) -> Finding:
     if isinstance(clash.site.node, ast.Subscript) and clash.site.node.value is clash.use.node:
         kind = Kind.CPU_TABLE
         notes.append("A GPU tensor accepts CPU indices, but a CPU tensor does not accept GPU indices.")
-        if clash.other and (
-            usage.needs_host(clash.site) or "cpu" in [getattr(e.node, "attr", "") for e in usage.chain(clash.site)]
-        ):
+        is_fetched = "cpu" in [getattr(each.node, "attr", "") for each in usage.chain(clash.site)]
+        is_packed = words.LENGTHS.search(clash.use.text) and any(clash.program.mentioning("pack_pad", clash.use.scope))
+        if clash.other and (usage.needs_host(clash.site) or is_fetched or is_packed):
             indices = [each for each in operands(clash.site) if values.devices(each) == {clash.expected}]
             changes = [patch for each in indices for patch in rewrites.to_host(each)]
             return Finding(
