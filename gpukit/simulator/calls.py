@@ -35,7 +35,8 @@ def differs_on_cuda(error: Exception) -> bool:
 
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
-    operands = list(tensors_in((args, kwargs)))
+    # Attention's causal bias is a tensor only in name: it has no values, and goes with any device.
+    operands = [each for each in tensors_in((args, kwargs)) if type(each).__name__ != "CausalBias"]
     places = [gpu_of(tensor) for tensor in operands]
     if kwargs.get("device") is not None or kwargs.get("pin_memory"):
         return create(func, args, kwargs, places[0] if places else None)

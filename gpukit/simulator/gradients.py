@@ -266,7 +266,17 @@ def _checkpoint_metadata(tensor: Tensor) -> dict[str, Any]:
         return torch.utils.checkpoint._default_meta_extractor(tensor)
 
 
+def _jagged_kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A jagged tensor's kernels are Python. In a backward pass, as in a forward one, they see only CPU tensors."""
+    with mode.suspended():
+        return original(*args, **kwargs)
+
+
 def install(patches: Patches) -> None:
+    from torch.nested._internal.nested_tensor import NestedTensor
+
+    kernels = vars(NestedTensor)["__torch_dispatch__"].__func__
+    patches.set(NestedTensor, "__torch_dispatch__", classmethod(functools.partial(_jagged_kernel, kernels)))
     patches.wrap(torch.autograd, "_engine_run_backward", _run_engine)
     patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
     if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # newer releases go straight to C++

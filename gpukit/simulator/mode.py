@@ -176,6 +176,21 @@ def reentered() -> Iterator[None]:
         _pop_torch_function_stack()
 
 
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """The opposite of `reentered`."""
+    stack = _pop_all()
+    for each in stack:
+        if each is not MODE:
+            _push_on_torch_function_stack(each)
+    try:
+        yield
+    finally:
+        _pop_all()
+        for each in stack:
+            _push_on_torch_function_stack(each)
+
+
 def beneath_default_device(original: Callable[..., Any], *args: Any) -> Any:
     """`set_default_device` wants the bottom of the stack, but its factories must pass through this mode."""
     was_attached = _thread.attached

@@ -237,3 +237,22 @@ def test_backward_formulas_that_pytorch_writes_in_python(gpu, name, transform):
     found = run(gpu)
     assert found.device == gpu
     torch.testing.assert_close(found.cpu(), run("cpu"))
+
+
+def test_jagged_tensors_train(gpu):
+    weight = torch.ones(2, 3, device=gpu, requires_grad=True)
+    rows = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged, device=gpu)
+    torch.nn.functional.linear(rows, weight).values().sum().backward()
+    assert weight.grad.device == gpu and weight.grad.tolist() == [[3] * 3] * 2
+
+
+def test_a_causal_bias_goes_with_any_device(gpu):
+    from torch.nn.attention.bias import causal_lower_right
+
+    def attend(keys):
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(keys[:, :, :2], keys, keys, attn_mask=causal_lower_right(2, 3))
+
+    keys = torch.rand(1, 1, 3, 8)
+    assert attend(keys.to(gpu)).device == gpu
+    torch.testing.assert_close(attend(keys.to(gpu)).cpu(), attend(keys))
