@@ -1,6 +1,6 @@
 """What the extension costs, and how a report's time grows.
 
-    python tests/benchmarks/bench_diagnosis.py
+    python -m tests.benchmarks.bench_diagnosis
 
 One IPython shell. Every figure is the least CPU time of several runs, and the two sides of a comparison take turns.
 - Training loop: a cell of 300 steps of a small network on the CPU, with and without the extension.

@@ -1,6 +1,6 @@
 """`to`, the device loader, the preloaded loader and `save`, each beside what it replaces.
 
-    python tests/benchmarks/bench_movement.py [--device cuda] [--simulate]
+    python -m tests.benchmarks.bench_movement [--device cuda] [--simulate]
 
 The sides of each comparison take turns, in rotating order, and the ratio is the median of the rounds' ratios. All but
 `save` use this process's CPU time, on one thread. `save` uses the wall clock, since waiting for the disk is part of it.

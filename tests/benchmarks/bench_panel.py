@@ -1,6 +1,6 @@
 """What the Devices panel costs a kernel.
 
-    python tests/benchmarks/bench_panel.py
+    python -m tests.benchmarks.bench_panel
 
 An IPython shell holds 1,000 variables (600 tensors, 100 batches of two tensors, 20 small modules, and 280 numbers,
 strings and lists) and transformers' GPT-2 (124M parameters, left uninitialised), half of it all on the simulated GPU.
