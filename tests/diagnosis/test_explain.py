@@ -380,7 +380,7 @@ def test_the_line_that_reads_a_value_of_unknown_origin_is_not_said_to_make_it(ru
     run(MODEL)
     report = run(failing)
     assert "the source does not show where it was made" in report.notes[0]
-    assert report.culprits[0].name.startswith("given")
+    assert report.culprits[0].name.startswith("given") and report.culprits[0].origin is None
 
 
 def test_an_item_comes_from_where_its_batch_does(run):

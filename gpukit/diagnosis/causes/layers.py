@@ -304,10 +304,11 @@ def not_moved(clash: Clash) -> Finding | None:
         notes.append("A loss that holds weights has to be moved, like any other module.")
     notes.append(route(clash, name))
     advice = f"move `{short(name)}` to {clash.expected}"
+    known = None if is_only_read(trail[-1]) else made
     if move:
-        return Finding(kind, name, made, notes, f"{advice} {move.how}.", move.patches)
+        return Finding(kind, name, known, notes, f"{advice} {move.how}.", move.patches)
     step = subject(trail)
     if not (step.is_named and is_module(step.value) and step.binding and isinstance(step.expr.node, ast.Name)):
-        return Finding(kind, name, made, notes, f"{advice}.")
+        return Finding(kind, name, known, notes, f"{advice}.")
     made = step.binding.target if step.binding.how == "assignment" else made
     return Finding(kind, name, made, notes, f"{advice} before it is used.", move_again(step, clash))

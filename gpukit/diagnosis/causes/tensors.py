@@ -127,12 +127,13 @@ def not_moved(clash: Clash) -> Finding:
     if clash.device != CPU:
         kind = Kind.WRONG_GPU
         notes.append("PyTorch never copies between two GPUs by itself.")
+    known = None if is_only_read(trail[-1]) and made == trail[-1].expr else made
     if move is None:
-        return Finding(kind, name, made, notes, f"put `{short(name)}` on {clash.expected} before this line.")
+        return Finding(kind, name, known, notes, f"put `{short(name)}` on {clash.expected} before this line.")
     verb = "make" if move.is_birth and "device=" in move.how else "move"
     goal = f"on {clash.expected}" if verb == "make" else f"to {clash.expected}"
     what = "that tensor" if is_inside else "it" if "(" in name else listed(move.names or [name])
-    return Finding(kind, name, made, notes, f"{verb} {what} {goal} {move.how}.", move.patches, moved=move.names)
+    return Finding(kind, name, known, notes, f"{verb} {what} {goal} {move.how}.", move.patches, moved=move.names)
 
 
 def legacy_type(clash: Clash) -> Finding | None:
