@@ -32,9 +32,13 @@ function emphasised(line: string, twin: string | undefined): React.ReactNode {
   if (!runs) {
     return printable(line);
   }
-  return runs
-    .filter(run => !run.removed)
-    .map((run, index) => (run.added ? <b key={index}>{run.value.join('')}</b> : run.value.join('')));
+  const own = runs.filter(run => !run.removed);
+  return own.map((run, index) => {
+    const text = run.value.join('');
+    // A lone bracket inside new text matches the old line only by chance.
+    const isNew = run.added || (text.length === 1 && own[index - 1]?.added && own[index + 1]?.added);
+    return isNew ? <b key={index}>{text}</b> : text;
+  });
 }
 
 export function Diff({ edit }: { edit: IEdit }): JSX.Element {
