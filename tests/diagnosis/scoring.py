@@ -129,6 +129,8 @@ def run(shell, cells, gpus=1):
             if error := result.error_before_exec or result.error_in_exec:
                 reports += filter(None, [explain(error)])
                 stop_workers(error)
+                # On PyTorch 2.11, a failed `checkpoint` keeps its hooks installed for as long as its frame lives.
+                traceback.clear_frames(error.__traceback__)
                 break
             reports += silent_mistakes(shell.user_ns)
         modules = {name: each for name, each in shell.user_ns.items() if isinstance(each, torch.nn.Module)}
