@@ -4,7 +4,7 @@
 
 Each way gets a new environment outside the checkout, and no Node.js on PATH. "wheel" builds the last commit's source
 distribution and a wheel from that; "git" is `pip install git+file://...`. It needs the package indexes, and takes some
-minutes. GPUKIT_TORCH chooses the torch to install first, such as a CPU build.
+minutes. GPUKIT_TORCH chooses the version of torch, as it does for the scripts.
 """
 
 import json
@@ -114,7 +114,8 @@ def main(ways):
         print(f"{way}:")
         with tempfile.TemporaryDirectory() as folder:
             environment = Environment(Path(folder))
-            environment.run("pip", "install", os.environ.get("GPUKIT_TORCH", "torch"))
+            version = os.environ.get("GPUKIT_TORCH")
+            environment.run("pip", "install", f"torch=={version}" if version else "torch")
             environment.run("pip", "install", *WAYS[way](environment))
             version = environment.run("gpukit", "--version").split()[-1]
             listed = re.sub(r"\x1b\[\d+m", "", environment.run("jupyter", "labextension", "list"))
