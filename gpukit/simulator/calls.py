@@ -68,9 +68,11 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_backward_formula() -> bool:
-    """Under `vmap`, autograd runs some of its formulas in Python, on gradients that nothing has tagged yet."""
-    homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    return torch._C._current_graph_task_id() != -1 and any(home.startswith("torch._decomp") for home in homes)
+    """Under `vmap`, and for a tensor subclass, autograd runs kernels in Python on gradients that have no tag yet."""
+    return torch._C._current_graph_task_id() != -1 and any(
+        frame.f_code.co_name == "__torch_dispatch__" or str(frame.f_globals.get("__name__")).startswith("torch._decomp")
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def create(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:

@@ -256,3 +256,12 @@ def test_a_causal_bias_goes_with_any_device(gpu):
     keys = torch.rand(1, 1, 3, 8)
     assert attend(keys.to(gpu)).device == gpu
     torch.testing.assert_close(attend(keys.to(gpu)).cpu(), attend(keys))
+
+
+def test_a_tensor_subclass_with_kernels_of_its_own_trains(gpu):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    scale = torch.full((2,), 3.0, device=gpu)
+    pair = TwoTensor(torch.ones(2, device=gpu), torch.ones(2, device=gpu)).requires_grad_()
+    (pair * scale).sum().backward()
+    assert pair.grad.device == gpu and pair.grad.a.tolist() == [3, 3]
