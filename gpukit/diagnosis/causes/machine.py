@@ -104,12 +104,16 @@ def no_cuda(program: Program, message: str) -> Finding | None:
 
 
 def _uncalled_test(site: Expr) -> Expr | None:
-    """`if torch.cuda.is_available:`."""
-    for unit, variables in site.program.mentioning(r"\.is_available\b(?!\s*\()", site.scope):
-        for node in unit.index.attributes.get("is_available", ()):
-            parent = unit.parent(node)
-            if getattr(parent, "test", None) is node or isinstance(parent, ast.BoolOp):
-                return next(site.program.runs(unit, variables, node))
+    """An `if torch.cuda.is_available:` that chose this call, or the device that it is given."""
+    given = values.device_argument(site)
+    chosen = [*site.program.running(), *(step.expr for step in (follow(given, "") if given else ()))]
+    for expr in chosen:
+        around = (expr.node, *expr.unit.ancestors(expr.node))
+        inside = ast.walk(expr.node) if called_name(expr.node) == "device" else ()
+        for branch in (each for each in (*around, *inside) if isinstance(each, ast.If | ast.IfExp)):
+            for node in branch.test.values if isinstance(branch.test, ast.BoolOp) else [branch.test]:
+                if expr.at(node).text.endswith("cuda.is_available"):
+                    return expr.at(node)
     return None
 
 
