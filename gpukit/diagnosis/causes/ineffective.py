@@ -7,7 +7,7 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 from gpukit.diagnosis import live, moves, usage, values
-from gpukit.diagnosis.bindings import bindings
+from gpukit.diagnosis.bindings import bindings, is_local
 from gpukit.diagnosis.causes.tensors import not_moved
 from gpukit.diagnosis.clash import Clash
 from gpukit.diagnosis.findings import Finding, Kind, label, short
@@ -119,12 +119,17 @@ def _through_loop(clash: Clash, move: Expr, moved: Expr) -> Finding | None:
         f"The loop in {label(loop.target)} moves only its own variable `{moved.text}`; `{step.name}` stays as it was.",
         _COPY,
     ]
-    if not all(isinstance(each.node, ast.Name | ast.Attribute) for each in members) or (
-        over.scope is not step.expr.scope and over.scope.function
-    ):
+    if not all(map(_can_be_set, members)) or (over.scope is not step.expr.scope and over.scope.function):
         return replace(not_moved(clash), kind=Kind.MOVE_DISCARDED, notes=notes, origin=move)
     change = patches.replace(move.unit, statement, text)
     return Finding(Kind.MOVE_DISCARDED, step.name, move, notes, "keep the moved copies.", [change])
+
+
+def _can_be_set(expr: Expr) -> bool:
+    """Assigning to an outer variable inside a function would make it a new, local one."""
+    if isinstance(expr.node, ast.Name):
+        return expr.scope.function is None or is_local(expr.node.id, expr.scope)
+    return isinstance(expr.node, ast.Attribute)
 
 
 def _is_uncalled(held: Any) -> bool:
