@@ -30,6 +30,7 @@ def renamed(case, rng):
     for node in nodes:
         names -= {getattr(node, field, None) for field in ("attr", "arg", "name", "asname")}
     untouchable = [ast.unparse(node) for node in nodes if isinstance(node, ast.JoinedStr | ast.ImportFrom)]
+    untouchable += re.findall(r"exec\(.*", "\n".join(case.cells))
     names -= set(re.findall(r"\w+", " ".join(untouchable)))
     new = {name: f"{rng.choice(WORDS)}{index}" for index, name in enumerate(sorted(names))}
 
