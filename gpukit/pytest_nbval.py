@@ -15,14 +15,13 @@ from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from nbval.kernel import CURRENT_ENV_KERNEL_NAME
 from nbval.plugin import IPyNbCell, IPyNbFile
 
-from gpukit.pytest_plugin import add_report
+from gpukit.pytest_reports import add_report
 from gpukit.report import Report
 
 STARTUP_SECONDS = 300
 
 # The kernel that was prepared, and what went wrong with that, if anything.
 _PREPARED = pytest.StashKey[tuple[object, str | None]]()
-_REPORTS = pytest.StashKey[list[Report]]()
 
 
 class Notebooks:
@@ -34,41 +33,38 @@ class Notebooks:
         if config.getoption("dist", None) in ("load", "worksteal"):
             config.option.dist = "loadscope"
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        if not isinstance(item, IPyNbCell):
-            return (yield)
-        notebook = item.parent
-        if notebook.kernel is None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for notebook in {item.parent for item in session.items if isinstance(item, IPyNbCell)}:
             _replace_missing_kernel(notebook)
-        yield
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if not isinstance(item, IPyNbCell):
+            return
+        notebook = item.parent
         if notebook.stash.get(_PREPARED, (None, None))[0] is not notebook.kernel:
             notebook.stash[_PREPARED] = notebook.kernel, self._prepare(notebook.kernel)
         if problem := notebook.stash[_PREPARED][1]:
             raise RuntimeError(f"--simulate-gpu: the simulated GPU did not start in the notebook's kernel: {problem}")
-        return None
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if not isinstance(item, IPyNbCell):
-            return (yield)
         self._log.write_bytes(b"")
-        try:
-            yield
-        finally:
-            lines = [] if item.options["check_exception"] else self._log.read_bytes().splitlines()
-            reports = item.stash[_REPORTS] = list(dict.fromkeys(Report.from_dict(json.loads(line)) for line in lines))
-        if reports:
-            item.raise_cell_error("gpukit found a device mistake that raises no error")
-        return None
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        outcome = yield
-        if outcome.failed and outcome.when == "call":
-            for report in item.stash.get(_REPORTS, []):
-                add_report(outcome, str(report))
-        return outcome
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        """Reached only once the cell has passed."""
+        if isinstance(item, IPyNbCell) and self._reports(item):
+            item.raise_cell_error("gpukit found a device mistake that raises no error")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        made = yield
+        if isinstance(item, IPyNbCell) and call.when == "call" and not made.excinfo and made.get_result().failed:
+            for report in self._reports(item):
+                add_report(made.get_result(), str(report))
+
+    def _reports(self, cell: IPyNbCell) -> list[Report]:
+        """Those of the cell that ran last, unless it is meant to fail."""
+        lines = [] if cell.options["check_exception"] else self._log.read_bytes().splitlines()
+        return list(dict.fromkeys(Report.from_dict(json.loads(line)) for line in lines))
 
     def _prepare(self, kernel: Any) -> str | None:
         """Turn the simulated GPU on, with no output and no new name. Return the reason if that fails."""

@@ -1,11 +1,14 @@
 """The pytest plugin: `--simulate-gpu` and the `simulated_gpu` fixture.
 
-pytest imports this module in every run, so it imports nothing heavy and adds no hook to a test until it is asked to.
+pytest imports this module in every run, whatever its version. So it imports nothing heavy, evaluates no annotation,
+and adds no hook to a test until it is asked to.
 """
 
-from collections.abc import Generator, Iterator
+from __future__ import annotations
+
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,9 +16,6 @@ import gpukit
 
 if TYPE_CHECKING:
     import torch
-
-_SECTION = "gpukit"
-_SIMULATING = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,12 +43,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def simulated_gpu(request: pytest.FixtureRequest) -> Iterator["torch.device"]:
+def simulated_gpu(request: pytest.FixtureRequest) -> Iterator[torch.device]:
     """A simulated GPU for the length of the test, as the device `cuda:0`. A failure carries gpukit's report."""
+    _require_pytest_7("the simulated_gpu fixture")
     import torch
 
-    _explain_failures(request.config)
-    request.node.stash[_SIMULATING] = True
+    from gpukit.pytest_reports import explain_failures
+
+    explain_failures(request.config, request.node)
     with ExitStack() as stack:
         if not gpukit.is_simulated():  # keep the number of GPUs and the memory that are already set
             stack.enter_context(gpukit.simulate())
@@ -56,7 +58,10 @@ def simulated_gpu(request: pytest.FixtureRequest) -> Iterator["torch.device"]:
 
 
 def _simulate_throughout(config: pytest.Config) -> None:
-    if _SIMULATING in config.stash:
+    _require_pytest_7("--simulate-gpu")
+    from gpukit.pytest_reports import SIMULATING, explain_failures
+
+    if SIMULATING in config.stash:
         return
     stack = ExitStack()
     try:
@@ -64,47 +69,9 @@ def _simulate_throughout(config: pytest.Config) -> None:
     except Exception as error:
         raise pytest.UsageError(f"--simulate-gpu: the simulated GPU did not start: {error}") from error
     config.add_cleanup(stack.close)
-    config.stash[_SIMULATING] = True
-    _explain_failures(config)
+    explain_failures(config, config)
 
 
-def _explain_failures(config: pytest.Config) -> None:
-    if not config.pluginmanager.has_plugin("gpukit-reports"):
-        config.pluginmanager.register(_Reports(), "gpukit-reports")
-
-
-class _Reports:
-    """Explains failures while the simulated GPU is still on: once it is off, its tensors are CPU tensors."""
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        outcome = yield
-        if _SIMULATING in item.stash or _SIMULATING in item.config.stash:
-            _explain(outcome, call)
-        return outcome
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-        outcome = yield
-        _explain(outcome, getattr(outcome, "call", None))
-        return outcome
-
-
-def _explain(outcome: pytest.TestReport | pytest.CollectReport, call: pytest.CallInfo[Any] | None) -> None:
-    if not outcome.failed or call is None or call.excinfo is None:
-        return
-    from gpukit.notebook.guard import guarded
-
-    with guarded("explain this failure"):
-        if report := gpukit.explain(call.excinfo.value):
-            add_report(outcome, str(report))
-
-
-def add_report(outcome: pytest.TestReport | pytest.CollectReport, text: str) -> None:
-    """Make a report the last part of a failure's own text, which is what xdist and JUnit files carry."""
-    if add_section := getattr(outcome.longrepr, "addsection", None):
-        add_section(_SECTION, text)
-    else:
-        outcome.longrepr = f"{outcome.longrepr}\n{f' {_SECTION} ':-^79}\n{text}"
+def _require_pytest_7(feature: str) -> None:
+    if not hasattr(pytest, "StashKey"):
+        raise pytest.UsageError(f"gpukit: {feature} needs pytest 7 or newer, not {pytest.__version__}")

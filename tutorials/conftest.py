@@ -58,9 +58,8 @@ def reports(outputs):
     return [data["text/plain"] for data in shown]
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(trylast=True)
 def pytest_runtest_call(item):
-    result = yield
     if getattr(item, "test_outputs", None) is not None:
         if item.options["check_exception"] and not any(out["output_type"] == "error" for out in item.test_outputs):
             item.raise_cell_error("This cell is meant to fail, and did not.")
@@ -68,4 +67,3 @@ def pytest_runtest_call(item):
             item.raise_cell_error(
                 "The report has changed. Stored:\n{}\n\nNow:\n{}".format(*map("\n".join, (stored, got)))
             )
-    return result
