@@ -5,7 +5,6 @@ import json
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 import gpukit
-from gpukit import diagnosis
 from gpukit.notebook import recorder, session
 from gpukit.notebook.guard import guarded
 from gpukit.report import Report
@@ -22,13 +21,10 @@ def watch(shell: InteractiveShell, log: str) -> None:
         if loaded := session.current(shell):  # by the notebook itself; its hook runs next, and warns only once
             if write not in loaded.listeners:
                 loaded.listeners.append(write)
-        elif result is not None and not result.error_before_exec:
+        elif result is not None:
             with guarded("explain this cell"):
                 recorder.attach(shell)
-                if result.error_in_exec is None:
-                    write(result, diagnosis.silent_mistakes(shell.user_ns))
-                elif report := diagnosis.explain(result.error_in_exec):
-                    write(result, [report])
+                write(result, session.diagnose(shell, result))
 
     gpukit.simulate()
     recorder.attach(shell)

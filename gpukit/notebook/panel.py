@@ -52,7 +52,8 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
         latest = list(reversed(self._session.reports))[:SHOWN_REPORTS]
         drawn = (el.element("div", report_html(report), "margin-bottom:10px") for report in latest)
         self.reports.value = "".join(drawn) or el.frame(el.quiet("No device mistakes so far."), "empty")
-        self.tabs.titles = ("Devices", f"Latest reports ({len(latest)})")
+        for index, title in enumerate(("Devices", f"Latest reports ({len(latest)})")):
+            self.tabs.set_title(index, title)  # ipywidgets 7 has no `titles`
 
     def close(self) -> None:
         if self.refresh in self._session.listeners:

@@ -1,5 +1,6 @@
 """Feed the record of cells from IPython's events."""
 
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +15,11 @@ class _Recorder:
         self.record = record.recover(shell, running=False)
         # The cells now running: magics such as %%capture run one cell inside another.
         self.running: list[tuple[Any, Unit]] = []
+        # The identity of the last error shown before the cell began. The error itself would keep its tensors alive.
+        self.shown = id(getattr(sys, "last_value", None))
 
     def pre_run_cell(self, info: Any) -> None:
+        self.shown = id(getattr(sys, "last_value", None))
         # A record with a gap is better than a broken cell.
         with suppress(Exception):
             outer = self.running[-1][1] if self.running else None
@@ -41,8 +45,8 @@ class _Recorder:
                 unit.cell = result.execution_count
             if result.error_before_exec:
                 unit.stopped = 0
-            elif result.error_in_exec:
-                unit.stopped = self._failed_line(unit, result.error_in_exec)
+            elif error := error_in(result):
+                unit.stopped = self._failed_line(unit, error)
 
     def _compiled(self, info: Any) -> str:
         return str(getattr(info, "transformed_cell", None) or self.shell.transform_cell(info.raw_cell))
@@ -59,6 +63,18 @@ class _Recorder:
 
 _EVENTS = ("pre_run_cell", "post_run_cell")
 _recorder: _Recorder | None = None
+
+
+def error_in(result: Any) -> BaseException | None:
+    """The error that a cell met as it ran. The `%time` of older IPythons shows an error, and reports success."""
+    if result.error_in_exec is not None:
+        return result.error_in_exec  # type: ignore[no-any-return]
+    error: BaseException | None = getattr(sys, "last_value", None)
+    if error is None or error.__traceback__ is None or _recorder is None or id(error) == _recorder.shown:
+        return None
+    catcher = error.__traceback__.tb_frame
+    is_timed = (catcher.f_globals.get("__name__"), catcher.f_code.co_name) == ("IPython.core.magics.execution", "time")
+    return error if is_timed else None
 
 
 def attach(shell: Any) -> None:

@@ -40,7 +40,7 @@ class Session:
 
     def stores_reports(self, result: ExecutionResult) -> bool:
         """Whether this cell's reports are among its outputs. The others reach Lab by its comm."""
-        return self.explicit or not result.success
+        return self.explicit or not result.success or recorder.error_in(result) is not None
 
     @contextmanager
     def unobtrusive(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class Session:
     def _report(self, result: ExecutionResult) -> None:
         reports: list[Report] = []
         with guarded("explain this cell"):
-            reports = self._diagnose(result)
+            reports = diagnose(self.shell, result)
             self.reports.extend(reports)
             for report in reports if self.stores_reports(result) else ():
                 stamps = stamps_of(report)
@@ -77,13 +77,15 @@ class Session:
             with guarded("update its panel"):
                 listener(result, reports)
 
-    def _diagnose(self, result: ExecutionResult) -> list[Report]:
-        if "torch" not in sys.modules or result.error_before_exec:
-            return []
-        if result.error_in_exec is None:
-            return diagnosis.silent_mistakes(self.shell.user_ns)
-        report = diagnosis.explain(result.error_in_exec)
-        return [report] if report else []
+
+def diagnose(shell: InteractiveShell, result: ExecutionResult) -> list[Report]:
+    """The report of a cell's error, or else its warnings."""
+    if "torch" not in sys.modules or result.error_before_exec:
+        return []
+    if (error := recorder.error_in(result)) is None:
+        return diagnosis.silent_mistakes(shell.user_ns)
+    report = diagnosis.explain(error)
+    return [report] if report else []
 
 
 def current(shell: InteractiveShell) -> Session | None:

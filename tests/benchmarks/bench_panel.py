@@ -19,10 +19,11 @@ import json
 import statistics
 import sys
 import time
+from types import SimpleNamespace
 from unittest import mock
 
-import comm
 import torch
+from ipykernel.comm import CommManager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -90,9 +91,10 @@ def turns(page, first, *arguments, **named):
 
 def measure(shell, scale):
     shell.user_ns.update(namespace(scale))
+    shell.kernel = SimpleNamespace(comm_manager=CommManager())
     link.connect(link.PROTOCOL, True)
     page = Page()
-    comm.get_comm_manager().targets[link.TARGET](page, {"content": {"data": {}}})
+    shell.kernel.comm_manager.targets[link.TARGET](page, {"content": {"data": {}}})
     page.ask("watch", on=False)
     listeners = session.current(shell).listeners
     (listener,) = listeners

@@ -12,13 +12,17 @@ def text(part):
     return html.unescape(re.sub("<[^>]*>", "", part.value)).replace("\u2002", " ")
 
 
+def open_widgets():
+    return set(widget._instances if hasattr(widget, "_instances") else widget.Widget.widgets)
+
+
 @pytest.fixture
 def panel(shell):
-    before = set(widget._instances)
+    before = open_widgets()
     shell.run_cell("import torch, gpukit\npanel = gpukit.panel()", store_history=True).raise_error()
     yield shell.user_ns["panel"]
     shell.run_cell("panel.close()")
-    assert set(widget._instances) == before, "a widget's comm leaked"
+    assert open_widgets() == before, "a widget's comm leaked"
 
 
 def test_it_follows_the_cells(shell, panel, gpu):
@@ -34,7 +38,7 @@ def test_it_lists_the_latest_report_first(shell, panel, gpu):
     for name in ("first", "second"):
         shell.run_cell(f"{name} = torch.ones(2)\n{name} + torch.ones(2).cuda()", store_history=True)
     assert text(panel.reports).index("second") < text(panel.reports).index("first")
-    assert panel.tabs.titles[1] == "Latest reports (2)"
+    assert [panel.tabs.get_title(index) for index in (0, 1)] == ["Devices", "Latest reports (2)"]
 
 
 def test_the_filter(shell, panel):

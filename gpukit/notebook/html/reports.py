@@ -1,10 +1,11 @@
 """A report as HTML."""
 
+from difflib import SequenceMatcher
+
 from gpukit.notebook.html import elements as el
 from gpukit.report import SHOWN_EDITS, Counterpart, Culprit, Edit, Report
 
 _SHOWN_CULPRITS = 4
-_SIGNS = {"-": el.RED, "+": el.GREEN, " ": el.GREY}
 
 
 def report_html(report: Report) -> str:
@@ -39,8 +40,22 @@ def _site(report: Report, colour: str) -> str:
 
 
 def _edit(edit: Edit) -> str:
-    lines = (
-        el.block(el.text(f"{sign} {line}"), f"padding:0 8px;{el.tint(_SIGNS[sign], 0.14)}")
-        for sign, line in edit.diff()
-    )
-    return el.element("div", el.quiet(edit.label) + "".join(lines), "margin-top:4px")
+    """There is no button here, so one click selects the new lines as they belong in the cell: indented, unsigned."""
+    old, new = edit.old.split("\n"), edit.new.split("\n")
+    kept = {
+        start + step for _, start, size in SequenceMatcher(None, old, new).get_matching_blocks() for step in range(size)
+    }
+    hint = f"{edit.label}: replace the red with the green, which one click selects"
+    before = _lines(old, ["-"] * len(old), el.RED, "none")
+    after = _lines(new, [" " if index in kept else "+" for index in range(len(new))], el.GREEN, "all")
+    return el.element("div", el.quiet(hint) + before + after, "margin-top:4px")
+
+
+def _lines(lines: list[str], signs: list[str], colour: str, selectable: str) -> str:
+    # Long lines scroll: wrapping would part them from their signs.
+    style = "white-space:pre;-webkit-user-select:{0};user-select:{0};padding:0 0 0 8px".format
+    gutter = el.block("\n".join(signs), f"{style('none')};flex:none")
+    text = "\t".join(map(el.text, "\n".join(lines).split("\t")))  # tabs stay tabs
+    # HTML drops a line break that opens a `pre`.
+    code = el.block(f"\n{text}", f"{style(selectable)};flex:auto;overflow-x:auto")
+    return el.element("div", gutter + code, f"display:flex;{el.tint(colour, 0.14)}")

@@ -8,7 +8,6 @@ labextension/src/kernel/protocol.ts lists the messages.
 from collections.abc import Callable
 from typing import Any
 
-import comm
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import ExecutionResult
 
@@ -50,7 +49,7 @@ class Link:
         self._receive(message)
 
     def close(self) -> None:
-        manager = comm.get_comm_manager()
+        manager = _comm_manager(self.session.shell)
         if manager.targets.get(TARGET) == self.open:
             manager.unregister_target(TARGET, self.open)
         self._remove_badges()
@@ -154,6 +153,11 @@ _HANDLERS: dict[str, Callable[[Link, Message], None]] = {
 }
 
 
+def _comm_manager(shell: Any) -> Any:
+    """The kernel's own: before ipykernel 6.18, the `comm` package's is not connected to it."""
+    return shell.kernel.comm_manager
+
+
 def connect(protocol: int, load: bool) -> str:
     """Get ready for a page's comm. Every version of the extension calls this, so its arguments and answers stay.
 
@@ -169,5 +173,5 @@ def connect(protocol: int, load: bool) -> str:
     session = sessions.start(shell, explicit=False)
     owners = (getattr(listener, "__self__", None) for listener in session.listeners)
     link = next((owner for owner in owners if isinstance(owner, Link)), None) or Link(session)
-    comm.get_comm_manager().register_target(TARGET, link.open)
+    _comm_manager(shell).register_target(TARGET, link.open)
     return "ready"

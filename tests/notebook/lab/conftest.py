@@ -1,7 +1,8 @@
 import json
+from types import SimpleNamespace
 
-import comm
 import pytest
+from ipykernel.comm import CommManager
 
 from gpukit.notebook.lab import link
 
@@ -11,12 +12,13 @@ class Page:
 
     def __init__(self, shell, viewer="page"):
         self.shell, self.viewer = shell, viewer
+        vars(shell).setdefault("kernel", SimpleNamespace(comm_manager=CommManager()))
         self.heard = []
         self.closed = False
 
     def connect(self, watching=False):
         assert link.connect(link.PROTOCOL, True) == "ready"
-        comm.get_comm_manager().targets[link.TARGET](self, self._message("watch", on=watching))
+        self.shell.kernel.comm_manager.targets[link.TARGET](self, self._message("watch", on=watching))
         return self
 
     def ask(self, kind, **content):

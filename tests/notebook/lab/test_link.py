@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import comm
 import pytest
 import torch
 
@@ -32,7 +31,8 @@ print(len(page.all("inventory")), page.all("state")[-1]["status"]["device"], "to
     assert done.stdout.split() == ["2", "None", "False"], done.stderr
 
 
-def test_it_stays_off_unless_asked_or_loaded(shell):
+def test_it_stays_off_unless_asked_or_loaded(shell, new_page):
+    new_page("page")
     assert link.connect(link.PROTOCOL + 1, True) == "mismatch"
     assert link.connect(link.PROTOCOL, False) == "off"
     assert session.current(shell) is None
@@ -78,7 +78,7 @@ def test_unloading_leaves_nothing(shell, new_page):
     page.run("%unload_ext gpukit")
     assert page.closed
     assert page.heard[-1]["type"] == "bye"
-    assert link.TARGET not in comm.get_comm_manager().targets
+    assert link.TARGET not in shell.kernel.comm_manager.targets
     assert page.shell.display_formatter.format(torch.ones(1))[1] == {}
 
 
