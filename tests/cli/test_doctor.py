@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ def with_gpu(capability, *more_architectures, error=None):
 # The facts, the kinds of problem, and words that the user should read.
 MACHINES = {
     "healthy": (HEALTHY, "", "Tesla T4, compute capability 7.5, 15.0 GiB"),
-    "cpu-wheel": (replace(HEALTHY, torch=Torch("2.13.0+cpu")), "cpu-only-build", "for CUDA 13.0 or older"),
+    "cpu-wheel": (replace(HEALTHY, torch=Torch("2.13.0+cpu")), "cpu-only-build", "build for CUDA 13.0:"),
     "laptop": (replace(HEALTHY, torch=Torch("2.13.0"), driver=Driver()), "cpu-only-build no-driver", "simulate()"),
     "no-driver": (replace(BLIND, driver=Driver(card_present=True)), "no-driver", "card is present"),
     "no-card": (replace(BLIND, torch=NONE_AVAILABLE, driver=Driver()), "no-gpu", "finds no GPU"),
@@ -47,8 +48,8 @@ MACHINES = {
     ),
     "older-minor": (replace(BLIND, torch=replace(CUDA_BUILD, cuda="13.2")), "cuda-failed", "gives no reason"),
     "updated": (replace(BLIND, driver=Driver(error="Driver/library version mismatch")), "driver-mismatch", "Restart"),
-    "old-card": (with_gpu("6.1"), "unsupported-architecture", "an older CUDA"),
-    "new-card": (with_gpu("12.0"), "unsupported-architecture", "a newer CUDA"),
+    "old-card": (with_gpu("6.1"), "unsupported-architecture", "build for CUDA 12.6:"),
+    "new-card": (with_gpu("12.0"), "unsupported-architecture", "build for CUDA 13.0:"),
     "later-minor": (with_gpu("8.9"), "", "can use a GPU: cuda:0"),
     "exact-only": (with_gpu("9.1"), "unsupported-architecture", "sm_90a"),
     "ptx": (with_gpu("12.0", "compute_100"), "", "can use a GPU"),
@@ -61,7 +62,9 @@ MACHINES = {
     "mac": (replace(MAC, torch=Torch("2.13.0", other_device="mps")), "", "can use a GPU: mps"),
     "intel-mac": (MAC, "no-mps", "Macs have no CUDA"),
     "rocm": (replace(HEALTHY, torch=Torch("2.13.0", rocm="7.0"), driver=Driver()), "cuda-failed", "rocminfo"),
-    "old-torch": (replace(HEALTHY, torch=replace(HEALTHY.torch, version="2.9.1")), "torch-too-old", "2.11 or newer"),
+    "old-torch": (replace(HEALTHY, torch=replace(HEALTHY.torch, version="2.5.1")), "torch-too-old", "2.6 or newer"),
+    "oldest-torch": (replace(HEALTHY, torch=replace(HEALTHY.torch, version="2.6.0+cu124")), "", "can use a GPU"),
+    "kaggle": (replace(HEALTHY, lab_extension=Lab("3.6.8", hosted_by="Kaggle")), "", "not needed on Kaggle"),
     "vision": (
         replace(HEALTHY, torch=replace(HEALTHY.torch, needed_by={"torchvision": "2.12.0", "torchaudio": "2.13.0"})),
         "version-mismatch",
@@ -77,6 +80,41 @@ def test_each_cause_is_named_with_its_fix(machine, kinds, words):
     problems = causes.problems(machine)
     assert [problem.kind for problem in problems] == kinds.split()
     assert words in " ".join(text.describe(machine, problems).split())
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda", "capability", "build", "update"),
+    [
+        ("610.43", "13.3", "8.6", "13.0", None),
+        ("580.65", "13.0", "6.1", "12.6", None),
+        ("535.1", "12.2", "7.5", "12.6", None),  # any CUDA 12 runs on any driver for CUDA 12
+        ("550.5", None, "8.9", "12.6", None),
+        ("570.1", "12.8", "12.0", "13.0", "580"),
+        ("470.2", "11.4", "7.5", "12.6", "525"),
+        ("470.2", "11.4", "3.7", None, None),
+    ],
+)
+def test_only_builds_that_exist_and_will_run_are_advised(driver, cuda, capability, build, update):
+    machine = replace(HEALTHY, torch=Torch("2.14.1+cpu"), driver=Driver(driver, cuda, (Gpu("Card", capability),)))
+    (problem,) = causes.problems(machine)
+    assert re.findall(r"CUDA ([\d.]+\d)", problem.fix) == [build] * bool(build)
+    assert re.findall(r"driver to (\d+)", problem.fix) == [update] * bool(update)
+
+
+@pytest.mark.parametrize(("driver", "cuda", "builds"), [("535.1", "12.2", ["12.6"]), ("470.2", "11.4", [])])
+def test_an_old_driver_is_kept_only_if_a_build_runs_on_it(driver, cuda, builds):
+    (problem,) = causes.problems(replace(BLIND, driver=Driver(driver, cuda, (T4,))))
+    assert re.findall(r"CUDA ([\d.]+\d)", problem.fix) == builds
+
+
+def test_the_builds_are_pytorchs_own():
+    import torch
+
+    if not (released := getattr(torch.cuda, "PYTORCH_RELEASES_CODE_CC", None)) or torch.__version__ < "2.14":
+        pytest.skip("this PyTorch does not list its current builds")
+    for build, (first, last) in causes._BUILDS.items():
+        served = released[build]["x86_64"]
+        assert (divmod(min(served), 10), max(served) // 10) == (first, last[0])
 
 
 @pytest.mark.parametrize("value", ["", "-1", "1", "none", "cuda:0", "3,0", "GPU-0000", "\x1b[2J"])
@@ -167,6 +205,11 @@ SMI = {
         """case "$1" in *compute_cap*) exit 2;; --query*) echo '470.2, 1024, K80';;
         *) echo 'CUDA Version: 11.4';; esac""",
         Driver("470.2", "11.4", (Gpu("K80", None, 1 << 30),), None, True),
+    ),
+    "610": (
+        """case "$1" in --query*) exit 2;;
+        *) echo '| NVIDIA-SMI 610.43.02     KMD Version: 610.43.02     CUDA UMD Version: 13.3     |';; esac""",
+        Driver("610.43.02", "13.3"),
     ),
     "broken": ("echo 'version mismatch'; exit 18", Driver(error="version mismatch (exit status 18)")),
 }

@@ -1,16 +1,18 @@
 """From the facts to the reasons why there is no GPU, each with what to do."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from gpukit.cli.doctor.facts import Facts, Gpu
 
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = (2, 6)
 OLDEST_LAB = (4, 4)
 # Any release of a CUDA generation runs on the first driver series of that generation.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+# The CUDA builds of current PyTorch (2.14 to 2.16), best first, with the compute capabilities that each serves.
+_BUILDS = {"13.0": ((7, 5), (12, 9)), "12.6": ((5, 0), (9, 9))}
 _CHOOSER = "https://pytorch.org/get-started/locally/"
 _REINSTALL = f"run `python -m pip uninstall torch`, then the command that {_CHOOSER} gives"
 _SIMULATE = "To practise without a GPU, call `gpukit.simulate()`."
@@ -71,10 +73,28 @@ def _build(facts: Facts) -> Iterator[Problem]:
         message = "Macs have no CUDA, and PyTorch cannot use this one's own GPU (MPS)."
         yield Problem("no-mps", message, f"MPS needs Apple silicon, an arm64 Python and a recent macOS. {_SIMULATE}")
         return
-    fix = f"Install a CUDA build: {_REINSTALL}" + (f" for CUDA {driver.cuda} or older." if driver.cuda else ".")
+    fix = _install_a_build(facts, driver.gpus)
     if not (driver.card_present or driver.version):
         fix = f"On a machine with an NVIDIA GPU, install a CUDA build: {_REINSTALL}."
     yield Problem("cpu-only-build", f"PyTorch {torch.version} is a CPU-only build: it cannot use any GPU.", fix)
+
+
+def _builds_for(gpus: Sequence[Gpu]) -> list[str]:
+    known = [has for gpu in gpus if (has := _numbers(gpu.capability))]
+    return [build for build, (first, last) in _BUILDS.items() if all(first <= has <= last for has in known)]
+
+
+def _install_a_build(facts: Facts, gpus: Sequence[Gpu]) -> str:
+    """Name a build that exists and suits both the cards and the driver."""
+    builds = _builds_for(gpus)
+    if not builds:
+        return f"No build of current PyTorch is known to serve {' and '.join(sorted({gpu.name for gpu in gpus}))}."
+    if runs := [build for build in builds if not _is_behind(facts, _numbers(build)[0])]:
+        return f"Install the build for CUDA {runs[0]}: {_REINSTALL} for it."
+    return (
+        f"No build of current PyTorch suits both this driver and this GPU. Update the driver to "
+        f"{_FIRST_DRIVER[_numbers(builds[-1])[0]]} or newer, and {_REINSTALL} for CUDA {builds[-1]}."
+    )
 
 
 def _driver(facts: Facts) -> Iterator[Problem]:
@@ -89,12 +109,12 @@ def _driver(facts: Facts) -> Iterator[Problem]:
         yield Problem("driver-mismatch", message, "Restart the machine.")
     elif "too old" in said or "driver version is insufficient" in said or _is_behind(facts, generation):
         which = f"The NVIDIA driver {driver.version}" if driver.version else "The NVIDIA driver"
-        yield Problem(
-            "driver-too-old",
-            f"{which} is too old for this PyTorch, which was built for CUDA {torch.cuda}.",
-            f"Update the driver{f' to {needed} or newer' if needed else ''}. Or keep it, and {_REINSTALL} for "
-            + (f"CUDA {driver.cuda} or older." if driver.cuda else "an older CUDA."),
-        )
+        fix = f"Update the driver{f' to {needed} or newer' if needed else ''}."
+        for build in _builds_for(driver.gpus) if driver.version else ():
+            if _numbers(build)[0] < generation and not _is_behind(facts, _numbers(build)[0]):
+                fix += f" Or keep it, and {_REINSTALL} for CUDA {build}."
+        message = f"{which} is too old for this PyTorch, which was built for CUDA {torch.cuda}."
+        yield Problem("driver-too-old", message, fix)
     elif "No CUDA GPUs are available" in said or "No devices were found" in (driver.error or ""):
         if not driver.gpus and not _hides_all(facts):  # the driver answered, even if nvidia-smi is not there
             message = "The NVIDIA driver is installed, but it finds no GPU."
@@ -161,12 +181,11 @@ def _is_built_for(gpu: Gpu, facts: Facts) -> bool:
 def _architectures(facts: Facts) -> Iterator[Problem]:
     gpus = facts.torch.gpus or (facts.driver.gpus if facts.torch.cuda else ())
     for gpu in {gpu.name: gpu for gpu in gpus if not _is_built_for(gpu, facts)}.values():
-        too_old = all(_numbers(gpu.capability) < built for _, built, _ in _targets(facts))
         yield Problem(
             "unsupported-architecture",
             f"The {gpu.name} has compute capability {gpu.capability}, which is not among the architectures of this "
             f"PyTorch build ({' '.join(facts.torch.architectures)}).",
-            f"Install a build for {'an older' if too_old else 'a newer'} CUDA: {_REINSTALL}.",
+            _install_a_build(facts, [gpu]),
         )
 
 
@@ -195,7 +214,9 @@ def _versions(facts: Facts) -> Iterator[Problem]:
 
 def _lab(facts: Facts) -> Iterator[Problem]:
     lab = facts.lab_extension
-    again = "Install gpukit again in JupyterLab's environment, then restart JupyterLab."
+    if lab.hosted_by:
+        return
+    again = "Install gpukit again in JupyterLab's environment, without `-C lab=no`, then restart JupyterLab."
     if lab.installed and not lab.in_step:
         version = f"is version {lab.version}" if lab.version else "has no readable version"
         message = f"The Lab extension in {lab.path} {version}, but gpukit is {facts.gpukit}."

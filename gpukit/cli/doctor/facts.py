@@ -20,6 +20,8 @@ from gpukit.cli.doctor import probe
 TORCH_TIMEOUT = 180  # seconds; a first import from a network drive is that slow
 DRIVER_TIMEOUT = 30
 EXTENSION = "jupyterlab-gpukit"
+_BANNER = ("Driver|KMD", "CUDA|CUDA UMD")  # before driver 610, and since
+_HOSTS = {"COLAB_RELEASE_TAG": "Colab", "KAGGLE_KERNEL_RUN_TYPE": "Kaggle"}
 _NVIDIA_VENDOR = "0x10de"
 
 
@@ -60,11 +62,14 @@ class Driver:
 
 @dataclass(frozen=True)
 class Lab:
+    """`hosted_by` names a notebook service, whose front end cannot use the extension."""
+
     jupyterlab: str | None = None
     installed: bool = False
     version: str | None = None
     path: str | None = None
     in_step: bool = False
+    hosted_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -143,7 +148,7 @@ def driver() -> Driver:
     if tool is None:
         return Driver(card_present=present)
     overview, failure = _run([tool], DRIVER_TIMEOUT)
-    version, cuda = (re.search(rf"{name} Version\s*:\s*(\d[\d.]*)", overview) for name in ("Driver", "CUDA"))
+    version, cuda = (re.search(rf"(?:{name}) Version\s*:\s*(\d[\d.]*)", overview) for name in _BANNER)
     rows = _query(tool, "driver_version,memory.total,compute_cap,name")
     # Drivers before 510 do not know compute_cap.
     rows = rows or [[*row[:2], "", row[2]] for row in _query(tool, "driver_version,memory.total,name")]
@@ -180,7 +185,8 @@ def lab() -> Lab:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 version = str(json.loads(manifest.read_bytes())["version"])
             return Lab(jupyterlab, True, version, str(manifest.parent), version == gpukit.__version__)
-    return Lab(jupyterlab)
+    # Kaggle's image is built on Colab's, and has both variables.
+    return Lab(jupyterlab, hosted_by=next((_HOSTS[name] for name in reversed(_HOSTS) if name in os.environ), None))
 
 
 def _jupyter_folders() -> list[str]:

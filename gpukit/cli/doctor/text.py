@@ -67,6 +67,8 @@ def _gpu(gpu: Gpu) -> str:
 
 def _lab(lab: Lab) -> str:
     host = f"JupyterLab {lab.jupyterlab}" if lab.jupyterlab else "JupyterLab is not in this environment"
+    if lab.hosted_by:
+        return f"not needed on {lab.hosted_by}"
     if not lab.installed:
         return f"not installed ({host})"
     return f"{lab.version or 'unreadable'}, {'in step' if lab.in_step else 'out of step'} ({host})"
