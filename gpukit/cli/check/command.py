@@ -8,9 +8,8 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import partial
 
 from gpukit.cli.check import github, process, text
 from gpukit.cli.check.documents import Document, Unreadable
@@ -40,7 +39,7 @@ def _run(args: argparse.Namespace) -> int:
     results = []
     with _stopping() as stop, ThreadPoolExecutor(settings.jobs) as pool:
         try:
-            for result in pool.map(partial(_check, settings=settings, stop=stop), files):
+            for result in map(_awaited, [pool.submit(_check, found, settings, stop) for found in files]):
                 results.append(result)
                 if not args.json:
                     _show(text.describe(result), on_github=args.github)
@@ -76,6 +75,13 @@ def _check(found: Found, settings: process.Settings, stop: threading.Event) -> R
         return Result(document, "error", cause=f"could not start a process for it: {error}")
 
 
+def _awaited(future: Future[Result]) -> Result:
+    """On Windows, Ctrl-C does not end a wait on a lock: Python notices it only between waits."""
+    while not future.done():
+        wait([future], timeout=0.1)
+    return future.result()
+
+
 def _show(block: str, *, on_github: bool) -> None:
     print(github.inert(block) if on_github else block, flush=True)
 
@@ -83,7 +89,7 @@ def _show(block: str, *, on_github: bool) -> None:
 @contextmanager
 def _stopping() -> Iterator[threading.Event]:
     """Children lead their own process groups, so a cancelled job or a closed terminal must end them as Ctrl-C does."""
-    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    names = ("SIGTERM", "SIGHUP", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
     for number in fatal:

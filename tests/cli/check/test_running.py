@@ -171,6 +171,26 @@ def test_an_interruption_leaves_no_process_and_starts_no_other_file(tmp_path, nu
     assert not (tmp_path / "reached").exists()
 
 
+# As on Windows, this sets Python's flag and interrupts no system call.
+AS_ON_WINDOWS = """
+import _thread, os, threading, time
+def press():
+    while not os.path.exists("pids"):
+        time.sleep(0.05)
+    _thread.interrupt_main()
+threading.Thread(target=press, daemon=True).start()
+"""
+
+
+@posix
+def test_ctrl_c_is_noticed_where_it_interrupts_no_wait(tmp_path):
+    write(tmp_path, {"a.py": STUBBORN, "b.py": "open('reached', 'w')"})
+    command = [sys.executable, "-c", AS_ON_WINDOWS + COMMAND, "check", "--gpus", "0", "--timeout", "45", "."]
+    assert subprocess.run(command, cwd=tmp_path, timeout=30).returncode == 130
+    assert eventually(lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
+    assert not (tmp_path / "reached").exists()
+
+
 def test_jobs_run_side_by_side_and_results_keep_their_order(tmp_path):
     meet = "import os, time\nopen({!r}, 'w')\nwhile not os.path.exists({!r}): time.sleep(0.02)\n"
     write(tmp_path, {"a.py": meet.format("a", "b") + "time.sleep(0.3)", "b.py": meet.format("b", "a")})
