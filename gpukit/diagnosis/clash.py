@@ -88,11 +88,17 @@ def library_tensors(program: Program) -> list[Any]:
     return [each for frame in theirs for each in frame.f_locals.values() if is_tensor(each)]
 
 
+def devices_seen(site: Expr) -> set[str]:
+    """Those of an operation's operands, and of the tensors that the libraries beneath it hold."""
+    seen = {each for operand in operands(site) for each in devices(operand)}
+    return seen | {live.device(each) for each in library_tensors(site.program)}
+
+
 def sides(site: Expr, message: str) -> tuple[str, str] | None:
     """The two devices; the CPU comes first."""
-    named = devices_named(message)
-    seen = {each for operand in operands(site) for each in devices(operand)}
-    seen |= {live.device(each) for each in library_tensors(site.program)}
+    named, seen = devices_named(message), devices_seen(site)
+    if "NNPack" in message and len(seen) < 2:  # then it is the dtypes that differ
+        return None
     if "Input type" in message:  # this wording has no index
         named = [each for each in named if each == CPU or not seen - {CPU}]
     found = named if len(named) > 1 else list(dict.fromkeys([*named, *sorted(seen), CPU]))

@@ -10,7 +10,7 @@ from gpukit.diagnosis import live
 from gpukit.diagnosis.bindings import Binding, binding_of, bindings
 from gpukit.diagnosis.scopes import Expr, Scope, bind
 from gpukit.diagnosis.values import callee, is_skipped, receiver, unchained, value
-from gpukit.placement import looking
+from gpukit.placement import authorship, looking
 from gpukit.source.units import called_name, holds
 
 _REGISTERING = ("register_buffer", "register_parameter", "add_module")
@@ -34,7 +34,7 @@ def methods(owner: Any, near: Expr) -> Iterator[Scope]:
     """A scope for each of the user's methods of an object: the one on the stack, if it is running."""
     program = near.program
     for base in looking.lineage(type(owner)):
-        for function in list(looking.class_attributes(base).values()) if looking.is_users_class(base) else ():
+        for function in list(looking.class_attributes(base).values()) if authorship.is_users_class(base) else ():
             if scope := program.enter(function, receiver=owner):
                 running = (each for each in reversed(program.stack) if each.function is scope.function)
                 yield next((each for each in running if each.locals.get(scope.receiver or "") is owner), scope)

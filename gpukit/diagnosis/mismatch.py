@@ -105,8 +105,10 @@ def _cause(clash: Clash) -> Finding:
 
 def _completed(finding: Finding, clash: Clash) -> Finding:
     counterpart = Counterpart(short(clash.other.text), clash.expected) if clash.other else None
-    other = f"`{counterpart.name}`" if counterpart and counterpart.name != finding.name else "the rest"
-    message = f"Device mismatch: `{short(finding.name)}` is on {clash.device}, but {other} is on {clash.expected}."
+    other = f"`{counterpart.name}` is" if counterpart and counterpart.name != finding.name else "the rest is"
+    if clash.expected not in clashes.devices_seen(clash.site):
+        other = "it is needed"
+    message = f"Device mismatch: `{short(finding.name)}` is on {clash.device}, but {other} on {clash.expected}."
     site = clash.use if clash.site == clash.program.site and clash.use.scope is clash.site.scope else clash.program.site
     return replace(
         finding, message=message, site=site, device=clash.device, expected=clash.expected, counterpart=counterpart

@@ -57,6 +57,8 @@ def library_call(name: str, function: Any, given: list[Any], where: Any, program
         return live.as_device(int(text) if text.isdigit() else text) or UNKNOWN
     if name == "is_available" and home.startswith("torch.cuda"):
         return True if torch.cuda.is_initialized() else UNKNOWN
+    if function is torch.backends.mps.is_available or function is torch.mps.is_available:
+        return torch.backends.mps.is_available()
     is_layer = is_a(function, type) and type.__subclasscheck__(torch.nn.Module, function)
     is_operator = home.startswith("torch") and not home.startswith(_NOT_OPERATORS)
     if where is not None and (is_layer or is_operator):

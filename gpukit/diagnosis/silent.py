@@ -13,7 +13,7 @@ from gpukit.diagnosis.causes import leaves
 from gpukit.diagnosis.causes.stale import trainers
 from gpukit.diagnosis.findings import Finding, Kind, label, to_report
 from gpukit.diagnosis.scopes import Expr, Program, Scope, outermost
-from gpukit.placement import looking
+from gpukit.placement import authorship, looking
 from gpukit.placement.looking import instance_dict, is_module, is_tensor
 from gpukit.placement.parts import is_optimizer
 from gpukit.report import Counterpart, Report
@@ -110,7 +110,7 @@ def _holds_copy(module: Any) -> bool:
     for each in pending:
         kind = type(each)
         if kind not in is_users:
-            is_users[kind] = looking.is_users_class(kind)
+            is_users[kind] = authorship.is_users_class(kind)
         held = instance_dict(each) if is_users[kind] else object.__getattribute__(each, "__dict__")
         if (is_users[kind] or each is module) and any(
             leaves.leaf_behind(part) is not None for part in _kept(held) if is_tensor(part)

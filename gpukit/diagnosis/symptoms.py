@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import TracebackType
 
 from gpukit.diagnosis import mismatch
-from gpukit.diagnosis.causes import containers, generators, host, ineffective, leaves, loading, machine, memory
+from gpukit.diagnosis.causes import containers, generators, host, ineffective, leaves, loading, machine, memory, mps
 from gpukit.diagnosis.clash import devices_named
 from gpukit.diagnosis.findings import Finding, Kind, site_of, to_report
 from gpukit.diagnosis.scopes import Program
@@ -30,9 +30,34 @@ _MISMATCH = (
     r"|not on the expected device"
     r"|to be on (the )?(cuda|gpu|mps)|mps tensor.*(cpu|expected)|Passed CPU tensor to MPS"
 )
+# A mistake of dtype is worded so too, or the words need not be PyTorch's: the operands have to bear these out.
+_PERHAPS_MISMATCH = (
+    r"Mismatched Tensor types in NNPack|(be|not) (an? |on (the )?)?MPS\b|expected MPS tensors|MPS device expected"
+)
 # The first match decides. Where the text alone proves a device mistake, a kind stands by in case no cause is found.
 _SYMPTOMS: tuple[tuple[type[BaseException], str, Cause, Kind | None], ...] = (
     (RuntimeError, r"(CUDA|MPS backend|XPU|HIP) (error: )?out of memory", memory.out_of_memory, Kind.OUT_OF_MEMORY),
+    (RuntimeError, r"^Invalid buffer size: [\d.]+ \w+", memory.too_large, Kind.OUT_OF_MEMORY),
+    (
+        Exception,
+        r"MPS framework doesn't support float64|float64 is not supported on MPS",
+        mps.float64,
+        Kind.MPS_FLOAT64,
+    ),
+    (RuntimeError, r"operator '.*' is not current(ly)? implemented for the MPS", mps.operator, Kind.MPS_OPERATOR),
+    (
+        RuntimeError,
+        r"Storage device not recognized: mps|restore data location.*tagged with mps",
+        machine.checkpoint,
+        Kind.MPS_CHECKPOINT,
+    ),
+    (
+        RuntimeError,
+        r"not linked with support for mps|without (MPS backend|ATen_mps)|MPS backend is supported on [mM]acOS"
+        r"|'aten::empty[\w.]*' with arguments from the 'MPS' backend|type MPS is not supported for torch.Generator",
+        machine.no_mps,
+        Kind.NO_MPS,
+    ),
     (TypeError, r"can't convert (?!meta)\S+ device type tensor to numpy", host.to_numpy, Kind.NEEDS_CPU),
     (
         RuntimeError,
@@ -81,6 +106,7 @@ _SYMPTOMS: tuple[tuple[type[BaseException], str, Cause, Kind | None], ...] = (
     (AttributeError, r"^'NoneType'", leaves.not_a_leaf, None),
     (RuntimeError, _MISMATCH, mismatch.explain, Kind.UNEXPLAINED),
     (ValueError, r"same device|on (a )?different devices?", mismatch.explain, None),
+    (Exception, _PERHAPS_MISMATCH, mismatch.explain, None),
     (
         TypeError,
         r"method|function|torch\.device|Invalid device",
@@ -116,6 +142,10 @@ _GENERAL = {
     ),
     Kind.CUDA_CHECKPOINT: ("A checkpoint was saved from a GPU that is not here.", 'load it with `map_location="cpu"`.'),
     Kind.NO_CUDA: ("CUDA is not available on this machine.", "use the CPU, or call `gpukit.simulate()` first."),
+    Kind.MPS_CHECKPOINT: ("A checkpoint was saved from a Mac's GPU.", 'load it with `map_location="cpu"`.'),
+    Kind.NO_MPS: ("MPS, a Mac's GPU, is not available here.", "choose the device with `gpukit.device()`."),
+    Kind.MPS_FLOAT64: ("A Mac's GPU has no float64.", "use float32 there, or keep this work on the CPU."),
+    Kind.MPS_OPERATOR: ("PyTorch lacks this operator on a Mac's GPU.", mps.FALLBACK),
     Kind.WRONG_GPU: (
         "The code asks for a GPU that this machine does not have.",
         "choose one that exists; they are numbered from 0.",

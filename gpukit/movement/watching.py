@@ -17,7 +17,8 @@ from torch.utils.hooks import RemovableHandle
 from gpukit.movement import side_doors
 from gpukit.movement.crossings import RULES, Call, Crossing, copy_between
 from gpukit.movement.ledger import Transfers
-from gpukit.placement.looking import facts, is_users_file
+from gpukit.placement.authorship import is_users_file
+from gpukit.placement.looking import facts
 from gpukit.placement.record import size_text
 from gpukit.report import Place, printable
 from gpukit.source import record

@@ -6,12 +6,9 @@ any attribute of a tensor subclass. These functions go to the interpreter's and 
 
 import functools
 import math
-import site
 import sys
-import sysconfig
 from dataclasses import dataclass
-from pathlib import Path
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -100,30 +97,6 @@ def attributes(obj: object) -> dict[str, Any]:
                     except (AttributeError, TypeError):  # never assigned, or another class's descriptor
                         continue
     return found
-
-
-@functools.cache
-def _library_folders() -> tuple[Path, ...]:
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    return (*map(Path, [*folders, *site.getsitepackages()]), Path(__file__).parent.parent)
-
-
-@functools.lru_cache(maxsize=4096)
-def is_users_file(filename: str) -> bool:
-    """Whether code in this file or cell is the user's rather than an installed library's."""
-    path = Path(filename)
-    if filename.startswith("<frozen") or {"site-packages", "dist-packages"} & set(path.parts):
-        return False
-    return not any(path.is_relative_to(folder) for folder in _library_folders())
-
-
-def is_users_class(kind: type) -> bool:
-    name = home(kind)
-    module = sys.modules.get(name)
-    if name == "__main__" or module is None:
-        return name.partition(".")[0] not in sys.stdlib_module_names - {"__main__"}
-    filename = instance_dict(module).get("__file__") if is_a(module, ModuleType) else None
-    return type(filename) is str and is_users_file(filename)
 
 
 def device_of(tensor: Any) -> "torch.device":

@@ -10,7 +10,7 @@ from itertools import islice
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from gpukit.placement import looking
+from gpukit.placement import authorship, looking
 from gpukit.placement.captures import captured
 from gpukit.placement.looking import attributes, class_attribute, instance_dict, is_a
 
@@ -98,11 +98,11 @@ def _is_opaque(kind: type) -> bool:
     if package == "torch" and looking.class_name(kind) in {"ScriptMethod", "ScriptFunction"}:
         return True  # they remember the Python original, which they never run
     if package in _PLUMBING or name.startswith(("torch._dynamo", "torch.fx", "torch.distributed")):
-        return not looking.is_users_class(kind)
+        return not authorship.is_users_class(kind)
     if package in sys.stdlib_module_names and package not in _STANDARD_HOLDERS and package != "__main__":
         # Classes made by `type(...)` or `exec` may claim "abc" or "builtins" as their home.
         defined_there = instance_dict(sys.modules.get(name)).get(looking.class_name(kind)) is kind
-        return defined_there and not looking.is_users_class(kind) and package != "functools"
+        return defined_there and not authorship.is_users_class(kind) and package != "functools"
     return False
 
 
@@ -144,7 +144,7 @@ def _class_level(kind: type) -> dict[str, Any]:
     """Data stored on the user's classes themselves, as in `class Config: weights = torch.ones(3)`."""
     found: dict[str, Any] = {}
     for base in looking.lineage(kind):
-        if not looking.is_users_class(base):
+        if not authorship.is_users_class(base):
             break
         for name, value in list(looking.class_attributes(base).items()):
             is_data = looking.is_tensor(value) or looking.is_module(value) or is_a(value, list, tuple, dict)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from gpukit.placement import looking
+from gpukit.placement import authorship, looking
 from gpukit.placement.parts import Role
 from gpukit.placement.record import Entry, entry_of, in_order, main_device
 from gpukit.placement.walker import Found, Limits, walk
@@ -87,7 +87,7 @@ def _settings(module: "torch.nn.Module") -> str:
         return ""
     held = looking.instance_dict(module)
     # The parameters of ParameterList print themselves, and a user's object among the options would too.
-    printable = all(name.startswith("_") or not looking.is_users_class(type(value)) for name, value in held.items())
+    printable = all(name.startswith("_") or not authorship.is_users_class(type(value)) for name, value in held.items())
     if not printable or "extra_repr" in held or looking.type_name(module).startswith("Parameter"):
         return ""
     try:

@@ -8,14 +8,14 @@ from functools import lru_cache
 from itertools import islice
 from types import CodeType
 
-from gpukit.placement.looking import is_users_file
+from gpukit.placement.authorship import is_users_file
 from gpukit.source.record import Record
 from gpukit.source.units import Function, Unit, end, start
 
 # Beyond this a file is taken for generated code, and is not read.
 MAX_FILE_CHARACTERS = 1_000_000
 
-_CELL = re.compile(r"<ipython-input-|.*[\\/](ipykernel_\d+|xpython_\d+)[\\/]")
+_CELL = re.compile(r"<ipython-input-|.*[\\/](ipykernel_\d+[\\/]|xpython_\d+[\\/]|ipython-input-\d+\.py$)")
 _TIMED = ("<timed ", "<magic-timeit")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 

@@ -109,7 +109,7 @@ def run(shell, cells, gpus=1):
         del shell.user_ns[name]
     shell.user_ns["Out"].clear()
     shell.history_manager.input_hist_raw[1:] = shell.history_manager.input_hist_parsed[1:] = []
-    shell.compile._filename_map.clear()
+    getattr(shell.compile, "_filename_map", {}).clear()
     shell.execution_count = 1
     exec(PRELUDE, shell.user_ns)
     recorder.attach(shell)

@@ -27,4 +27,5 @@ def test_every_kind_has_a_section_in_the_docs():
 
 def test_every_cause_has_a_case():
     tested_elsewhere = {Kind.OUT_OF_MEMORY, Kind.MIXED_DEVICES, Kind.UNEXPLAINED}
+    tested_elsewhere |= {kind for kind in Kind if "mps" in kind}
     assert {kind for case in CASES for kind in case.kind.split(", ")} - {"none"} == set(Kind) - tested_elsewhere

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import textwrap
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import gpukit
 from gpukit.diagnosis import explain, mismatch, silent_mistakes
-from gpukit.notebook import recorder
+from gpukit.notebook import recorder, session
 from tests.diagnosis.scoring import PRELUDE
 
 MODEL = "net = nn.Linear(2, 2).cuda()"
@@ -59,6 +60,33 @@ def test_a_script_and_the_file_it_imports(tmp_path, monkeypatch, gpu):
     assert (culprit.name, culprit.origin.file, culprit.origin.line) == ("ids", str(helper), 4)
     assert (report.site.file, report.site.line, report.site.function) == (str(script), 8, "main")
     assert [(edit.file, edit.new) for edit in report.fix.edits] == [(str(script), "    ids = make_ids().to(device)")]
+
+
+@pytest.mark.parametrize("how", ["a checkout", "pip install --target"])
+def test_a_library_outside_site_packages_is_not_the_users_code(tmp_path, how):
+    library = "torch" if how == "a checkout" else "layers"
+    if library == "torch":
+        (tmp_path / "torch").symlink_to(Path(torch.__file__).parent, target_is_directory=True)
+        for beside in Path(torch.__file__).parents[1].glob("nvidia"):  # its libraries are found from its own folder
+            (tmp_path / "nvidia").symlink_to(beside, target_is_directory=True)
+    else:
+        (tmp_path / "layers.py").write_text("import torch\nclass nn:\n    Linear = torch.nn.Linear\n")
+        (tmp_path / "layers-1.dist-info").mkdir()
+        (tmp_path / "layers-1.dist-info" / "RECORD").write_text("layers.py,,\n")
+    (tmp_path / "train.py").write_text(f"""\
+import gpukit, torch, {library} as library
+from gpukit.placement.authorship import is_users_file
+assert library.__file__.startswith({str(tmp_path)!r}) and not is_users_file(library.__file__)
+gpukit.simulate()
+net = library.nn.Linear(2, 2)
+try:
+    net(torch.ones(2).cuda())
+except RuntimeError:
+    report = gpukit.explain()
+print(report.kind, report.culprits[0].name, report.site.line, report.site.file)
+""")
+    done = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True)
+    assert done.stdout.split() == ["model-not-moved", "net", "7", str(tmp_path / "train.py")], done.stderr
 
 
 def test_in_a_test_function_and_without_an_argument(gpu):
@@ -158,11 +186,12 @@ def test_cells_are_numbered_without_history(run):
 def test_lines_count_as_typed(run, shell, cell, line, new):
     run(MODEL)
     reports = []
-    shell.events.register(
-        "post_run_cell", lambda result: reports.append(result.error_in_exec and explain(result.error_in_exec))
-    )
+    shell.events.register("post_run_cell", lambda result: reports.extend(session.diagnose(shell, result)))
+    del shell.showtraceback  # on IPython 7, showing it is all that `%time` does with an error
     run(cell, cell_id="typed")
-    (edit,) = reports[0].fix.edits
+    run("pass")
+    (report,) = reports
+    (edit,) = report.fix.edits
     assert (edit.cell_id, edit.line, edit.new) == ("typed", line, new)
 
 

@@ -18,7 +18,7 @@ from dataclasses import asdict
 
 from gpukit import diagnosis
 from gpukit.notebook.guard import guarded
-from gpukit.placement.looking import is_users_file
+from gpukit.placement.authorship import is_users_file
 from gpukit.report import Place, Report
 from gpukit.source import record
 from gpukit.source.frames import running_node, unit_of

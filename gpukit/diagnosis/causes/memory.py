@@ -13,10 +13,10 @@ import torch
 
 from gpukit.diagnosis import live, values
 from gpukit.diagnosis.bindings import bindings
-from gpukit.diagnosis.findings import Finding, Kind, culprit_of, label, listed
+from gpukit.diagnosis.findings import Finding, Kind, culprit_of, label, listed, short
 from gpukit.diagnosis.holders import fillers
 from gpukit.diagnosis.scopes import Expr, Program
-from gpukit.placement import looking
+from gpukit.placement import authorship, looking
 from gpukit.placement.walker import walk
 from gpukit.source import patches
 from gpukit.source.patches import Patch
@@ -56,7 +56,7 @@ def _roots(program: Program) -> tuple[dict[str, Any], dict[str, Expr]]:
     theirs = (
         frame.f_locals
         for frame in frames
-        if frame.f_locals is not frame.f_globals and looking.is_users_file(frame.f_code.co_filename)
+        if frame.f_locals is not frame.f_globals and authorship.is_users_file(frame.f_code.co_filename)
     )
     roots[_TRACEBACK] = [list(each.values()) for each in theirs]
     return roots, places
@@ -136,7 +136,8 @@ def out_of_memory(program: Program, message: str) -> Finding | None:
         notes.append(f"The notebook also keeps the last error's variables. To free them, run `{_FORGET}`.")
     variables = [name for name in names if name in places and places[name].scope.function is None]
     advice = f"`del` what you no longer need ({listed(variables)}), or work" if variables else "work"
-    advice += " in smaller batches. Then, in a new cell, run `import gc; gc.collect(); torch.cuda.empty_cache()`."
+    empty_cache = f"torch.{device.partition(':')[0]}.empty_cache()"
+    advice += f" in smaller batches. Then, in a new cell, run `import gc; gc.collect(); {empty_cache}`."
     changes: list[Patch] = []
     if kept:
         names = [kept[0], *(name for name in names if name != kept[0])]
@@ -165,4 +166,19 @@ def out_of_memory(program: Program, message: str) -> Finding | None:
         site=program.site,
         device=device,
         more=[culprit_of(each) for each in found[1:]],
+    )
+
+
+def too_large(program: Program, message: str) -> Finding:
+    """MPS limits the size of one tensor, however much memory is free."""
+    site, wanted = program.site, message.partition(": ")[2].strip()[:20]
+    return Finding(
+        Kind.OUT_OF_MEMORY,
+        site.text,
+        site,
+        ["The limit is on a single tensor, so freeing other memory does not help."],
+        "make that tensor smaller: use smaller batches, shorter sequences or smaller images, or work in chunks.",
+        message=f"`{short(site.text)}` needs a tensor of {wanted}, which is more than this Mac's GPU allows.",
+        site=site,
+        device="mps:0",
     )

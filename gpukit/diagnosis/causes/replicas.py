@@ -16,7 +16,8 @@ from gpukit.diagnosis.holders import methods
 from gpukit.diagnosis.scopes import Expr, Program, Scope, bind
 from gpukit.diagnosis.trail import Trail, follow
 from gpukit.diagnosis.values import value
-from gpukit.placement.looking import is_a, is_module, is_users_file
+from gpukit.placement.authorship import is_users_file
+from gpukit.placement.looking import is_a, is_module
 from gpukit.source import patches
 from gpukit.source.units import called_name, end, start
 

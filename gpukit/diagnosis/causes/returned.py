@@ -188,8 +188,8 @@ def _without_the_trip(clash: Clash, call: Expr, moved: Expr, *, is_same: bool) -
                 return f"bring it back afterwards, with `{moved.text}{to.move}`.", [
                     patches.insert_after(unit, last, moved.text + to.move)
                 ]
-            to = target(outermost(call), clash.expected)
-            text = moved.text + (to.move if to.literal else '.to("cuda")')
+            to, home = target(outermost(call), clash.expected), clash.expected.removesuffix(":0")
+            text = moved.text + (to.move if to.literal else f'.to("{home}")')
             return f"bring it back afterwards, with `{text}`.", [patches.insert_after(unit, last, text)]
         if not isinstance(moved.node, ast.Name) or not is_local(moved.text, moved.scope):
             return "work on a copy (`copy.deepcopy`), or move the model back afterwards.", []
