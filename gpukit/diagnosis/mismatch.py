@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gpukit.diagnosis import clash as clashes
-from gpukit.diagnosis import live, usage, values
+from gpukit.diagnosis import listed_frames, live, usage, values
 from gpukit.diagnosis.causes import ineffective, layers, missed, optimizers, replicas, returned, stale, tensors
 from gpukit.diagnosis.clash import Clash
 from gpukit.diagnosis.findings import Finding, Kind, culprit_of, label, listed, short
@@ -41,6 +41,10 @@ _TENSORS = (Kind.DATA_NOT_MOVED, Kind.BORN_ON_CPU, Kind.CPU_TABLE)
 _PLAIN = (*_TENSORS, Kind.MODEL_NOT_MOVED, Kind.MOVE_DISCARDED)
 _MOST_EXTRAS = 6
 _LOOKAHEAD = 400
+# Under `torch.compile`.
+_TRACED = re.compile(
+    r"(?P<error>(Expected all tensors|found two different|Input type).*)(?s:.*?from user code:(?P<frames>.*))"
+)
 
 
 def explain(program: Program, message: str) -> Finding | None:
@@ -48,6 +52,9 @@ def explain(program: Program, message: str) -> Finding | None:
         return finding
     if found := replicas.off_the_first_gpu(program, message):
         return found if isinstance(found, Finding) else _completed(_cause(found), found)
+    if traced := _TRACED.search(message):
+        listed_frames.enter(program, traced["frames"], values.callee(program.site))
+        message = traced["error"]
     replica = replicas.enter_replica(program, message)
     site = program.site
     pair = clashes.sides(site, message.rstrip().rpartition("\n")[2] if replica else message)

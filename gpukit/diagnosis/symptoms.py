@@ -23,7 +23,8 @@ STRICT = False
 Cause = Callable[[Program, str], Finding | None]
 
 _MISMATCH = (
-    r"(?i)same device|two devices|on (a )?different devices?|expected device|too many CPU scalars|CPU Scalar support"
+    r"(?i)same device|two (different )?devices|on (a )?different devices?|expected device"
+    r"|too many CPU scalars|CPU Scalar support"
     r"|Input type \(.*\) and (weight|bias) type|must have its parameters and buffers on device"
     r"|assign a gradient (with device type|located on)|Placeholder storage has not been allocated"
     r"|is on \w+(:\d+)?,? but expected (it to be )?on|Expected object of (device type|backend)"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpukit.simulator import mode
+from gpukit.simulator import compiled, mode
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.tags import gpu_of
 
@@ -52,7 +52,7 @@ def format_(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     if gpu := gpu_of(args[0]):
-        if kwargs.get("force"):
+        if kwargs.get("force") or compiled.is_tracing():  # Dynamo copies to the host by itself
             return func(*args, **kwargs).copy()
         raise TypeError(
             f"can't convert {gpu} device type tensor to numpy. "

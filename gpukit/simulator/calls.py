@@ -1,5 +1,6 @@
 """The long way through one operation: every case that the mode's short path leaves."""
 
+import functools
 import re
 import traceback
 from typing import Any
@@ -7,18 +8,23 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpukit.simulator import activations, autocast, capacity, randomness
+from gpukit.simulator import activations, capacity, compiled, division, kernels, randomness
 from gpukit.simulator.machine import Gpu, as_device, cuda_error, machine
 from gpukit.simulator.names import operator_name
 from gpukit.simulator.rules import dtypes, verdicts
+from gpukit.simulator.rules.checks import Refused
+from gpukit.simulator.rules.operator_data import cuda_kernel
 from gpukit.simulator.tags import PINNED, gpu_of, name_of, storage_of, tag, tensors_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _HOST_FULL = re.compile(r"DefaultCPUAllocator: (?:can't allocate|not enough) memory: you tried to allocate (\d+)")
-_ABOUT_DTYPES = re.compile(
+_ONLY_ON_CUDA = re.compile(r"Could not run 'aten::([\w.]+)' with arguments from the 'CPU' backend")
+_NO_STAND_IN = "cannot run on gpukit's simulated GPU. It has a kernel only for CUDA."
+_ABOUT_KERNELS = re.compile(
     r"not implemented for '|Unsupported dtype|scalar type|mixed dtype|m1 and m2|torch\.\w+Tensor"
+    r"|'target' is out of range|`driver=` is only supported|without pivoting"
 )
 # The CPU's wording, and CUDA's.
 _REWORDINGS = (
@@ -30,7 +36,7 @@ _REWORDINGS = (
 
 def differs_on_cuda(error: Exception) -> bool:
     """Whether CUDA might have succeeded, or failed in other words. Such errors come before any effect."""
-    return bool(_ABOUT_DTYPES.search(str(error)) or _HOST_FULL.search(str(error)))
+    return any(pattern.search(str(error)) for pattern in (_ABOUT_KERNELS, _ONLY_ON_CUDA, _HOST_FULL))
 
 
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -43,11 +49,6 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     gpu, name = next(filter(None, places), None), operator_name(func)
     if gpu is None:
         return _execute(func, args, kwargs, None)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cuda"):
-        if autocast.looks_inside(func):
-            return autocast.run_inside(func, args, kwargs)
-        args, kwargs = autocast.cast(name, args, kwargs)
-        operands = list(tensors_in((args, kwargs)))
     mixed = places.count(gpu) < len(places)
     if not (mixed or name in verdicts.ALWAYS_JUDGED or dtypes.is_doubtful(name, operands)):
         return _finish(_execute(func, args, kwargs, gpu), gpu)
@@ -55,6 +56,8 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     verdict = verdicts.judge(func, args, kwargs)
     if verdict.error and mixed and _is_backward_formula():
         return _finish(_execute(func, args, kwargs, gpu), gpu)
+    if verdict.error and mixed and compiled.is_tracing():
+        raise compiled.mismatch(verdict.operator, *list(dict.fromkeys(map(name_of, places)))[:2])
     if verdict.error:
         raise verdict.error[0](verdict.error[1])
     on_host = [activations.spare(tensor) for tensor, place in zip(operands, places, strict=True) if not place]
@@ -118,9 +121,12 @@ def _execute(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
         raise cuda_error("initialization error", code=3)
     if machine.limited:
         capacity.check_operation(func, args, kwargs, gpu)
+    compute = functools.partial(division.divide, name, func) if division.NAMES.fullmatch(name) else func
     try:
-        with torch._C._DisableAutocast():  # the CPU's autocast is not for these tensors
-            return randomness.draw(gpu, func, args, kwargs) if randomness.draws(name) else func(*args, **kwargs)
+        with kernels.running(func):
+            return randomness.draw(gpu, func, args, kwargs) if randomness.draws(name) else compute(*args, **kwargs)
+    except Refused as refusal:
+        raise refusal.kind(str(refusal)) from None
     except (RuntimeError, TypeError) as error:
         text = str(error)
         if size := _HOST_FULL.search(text):
@@ -128,10 +134,13 @@ def _execute(func: Any, args: Args, kwargs: Kwargs, gpu: Gpu | None) -> Any:
         if text.startswith("No viable backend for scaled_dot_product_attention"):  # only CUDA's are enabled
             with sdpa_kernel(SDPBackend.MATH):
                 return _execute(func, args, kwargs, gpu)
+        if (missing := _ONLY_ON_CUDA.match(text)) and cuda_kernel(missing[1]):
+            raise NotImplementedError(f"aten::{missing[1]} {_NO_STAND_IN}") from None
         if not (wider := dtypes.wider_dtypes(name, args, error)):
             for pattern, wording in _REWORDINGS:
                 text = pattern.sub(wording, text)
             if text != str(error):
                 error.args = (text,)
             raise
-    return dtypes.run_wider(func, args, kwargs, wider)
+    with kernels.widening(wider):
+        return dtypes.run_wider(lambda *wide, **options: _execute(func, wide, options, gpu), args, kwargs, wider)

@@ -5,8 +5,6 @@ names imported from them before the simulation began work too.
 """
 
 import types
-import uuid
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,38 +13,6 @@ from torch.utils._device import DeviceContext
 from gpukit.simulator import memory, mode
 from gpukit.simulator.machine import machine
 from gpukit.simulator.patches import Patches
-
-NAME = "Simulated GPU (gpukit)"
-
-
-@dataclass(frozen=True, repr=False)
-class DeviceProperties:
-    total_memory: int
-    uuid: uuid.UUID
-    name: str = NAME
-    gcnArchName: str = NAME
-    major: int = 8
-    minor: int = 6
-    multi_processor_count: int = 1
-    max_threads_per_block: int = 1024
-    max_threads_per_multi_processor: int = 1536
-    regs_per_multiprocessor: int = 65536
-    shared_memory_per_block: int = 49152
-    shared_memory_per_block_optin: int = 101376
-    shared_memory_per_multiprocessor: int = 102400
-    warp_size: int = 32
-    L2_cache_size: int = 4 * 2**20
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-    pci_bus_id: int = 0
-    pci_device_id: int = 0
-    pci_domain_id: int = 0
-
-    def __repr__(self) -> str:
-        return (
-            f"_CudaDeviceProperties(name='{self.name}', major={self.major}, minor={self.minor}, "
-            f"total_memory={self.total_memory // 2**20}MB, multi_processor_count={self.multi_processor_count})"
-        )
 
 
 def _count() -> int:
@@ -76,6 +42,11 @@ def _nothing(*args: Any) -> None:
     """There is nothing to wait for, collect or configure."""
 
 
+def _set_deterministic(original: Any, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    machine.choose_path()
+
+
 def _forget_default_device() -> None:
     """A default device of "cuda" would outlive the only CUDA there is."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
@@ -95,7 +66,6 @@ def install(patches: Patches) -> None:
     in_c = {
         "_cuda_getDeviceCount": _count_by_starting_cuda,
         "_cuda_init": mode.attach,
-        "_cuda_getArchFlags": _nothing,
         "_cuda_getDevice": lambda: machine.thread.current,
         "_cuda_setDevice": _set_device,
         "_cuda_synchronize": _nothing,
@@ -116,13 +86,17 @@ def install(patches: Patches) -> None:
         "_initialized": False,
         "_queued_calls": [],
         "_cached_device_count": None,
-        "_cudart": types.SimpleNamespace(cudaMemGetInfo=memory.free_and_total),
+        "_cudart": types.SimpleNamespace(
+            cudaMemGetInfo=memory.free_and_total,
+            cudaProfilerStart=lambda: 0,
+            cudaProfilerStop=lambda: 0,
+            cudaError=types.SimpleNamespace(success=0),
+        ),
         "_is_in_bad_fork": lambda: machine.forked,
         "_device_count_nvml": _count,
         "_device_count_amdsmi": _count,
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": _exchange_device,
-        "_get_device_properties": lambda index: DeviceProperties(machine.at(index).capacity, uuid.UUID(int=index)),
     }
     for owner, replacements in ((torch._C, in_c), (torch.cuda, in_python)):
         for name, replacement in replacements.items():
@@ -130,8 +104,7 @@ def install(patches: Patches) -> None:
     markers = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     patches.set(torch.cuda.nvtx, "_nvtx", types.SimpleNamespace(**dict.fromkeys(markers, lambda *args: 0)))
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
-    patches.wrap(torch.backends.cuda, "is_built", lambda _: True)
-    patches.wrap_optional("torch.backends.cudnn.is_acceptable", lambda _, tensor: False)  # or RNNs would call cuDNN
+    patches.wrap(torch._C, "_set_deterministic_algorithms", _set_deterministic)
     patches.on_undo(_forget_default_device)
     patches.wrap(DeviceContext, "__enter__", mode.beneath_default_device)
     patches.wrap(DeviceContext, "__exit__", mode.beneath_default_device)

@@ -16,6 +16,8 @@ REQUIRED = (
     "torch._C:_AutoDispatchBelowAutograd",
     "torch._C:_SetExcludeDispatchKeyGuard",
     "torch._C:_autograd._push_saved_tensors_default_hooks",
+    "torch._C:_IncludeDispatchKeyGuard",
+    "torch._C:_dispatch_get_registrations_for_dispatch_key",
     "torch._C:_get_accelerator",
     "torch._C:_has_storage",
     "torch._C:_functorch.is_legacy_batchedtensor",
@@ -59,11 +61,6 @@ def operator_data() -> Path:
     return home / "packaged" / "ATen" / "native" / "native_functions.yaml"
 
 
-def autocast_data() -> Path:
-    """The header that lists CUDA's autocast policies."""
-    return Path(torch.__file__).parent / "include" / "ATen" / "autocast_mode.h"
-
-
 @cache
 def _exists(name: str) -> bool:
     try:
@@ -76,7 +73,7 @@ def _exists(name: str) -> bool:
 def require_all() -> None:
     """Refuse to start on a PyTorch that lacks any of them: half a simulation would mislead."""
     missing = [name.replace(":", ".") for name in REQUIRED if not _exists(name)]
-    missing += [path.name for path in (operator_data(), autocast_data()) if not path.is_file()]
+    missing += [] if operator_data().is_file() else [operator_data().name]
     if missing and not torch.cuda.is_available():
         raise refusal(f"it lacks {', '.join(missing)}")
 
@@ -84,5 +81,5 @@ def require_all() -> None:
 def refusal(why: str) -> RuntimeError:
     return RuntimeError(
         f"gpukit cannot simulate a GPU on torch {torch.__version__}: {why}. Nothing was changed. "
-        "Install a newer gpukit, or a torch release from 2.11 to 2.14."
+        "Install a newer gpukit, or a torch release from 2.6 to 2.16."
     )

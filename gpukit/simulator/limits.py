@@ -12,18 +12,12 @@ from typing import Any
 
 import torch
 
+from gpukit.simulator import compiled
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.tags import gpu_of, storage_of, tag, tensors_in
-from gpukit.simulator.tracebacks import show_warning
+from gpukit.simulator.tracebacks import show_warning, warn_once, warned
 
 _COMPILER = "torch._dynamo.eval_frame"
-_warned: set[str] = set()
-
-
-def _warn_once(text: str) -> None:
-    if text not in _warned:
-        _warned.add(text)
-        warnings.warn(f"gpukit: {text}", UserWarning, stacklevel=4)
 
 
 def _refuse(what: str, advice: str) -> Callable[..., Any]:
@@ -91,8 +85,12 @@ def _compile(original: Any, model: Any = None, **options: Any) -> Any:
         return functools.partial(torch.compile, **options)
     if sys._getframe(2).f_globals.get("__name__", "").startswith(("torch._higher_order_ops", "torch.nn.attention")):
         return model  # torch.cond and its like compile on the user's behalf
-    _warn_once("torch.compile does nothing on the simulated GPU; the code runs uncompiled.")
-    return original(model, backend="eager") if isinstance(model, torch.nn.Module) else model
+    warn_once("torch.compile does nothing on the simulated GPU; the code runs uncompiled.")
+    if not isinstance(model, torch.nn.Module):
+        return compiled.as_compiled(model)
+    wrapped = original(model, backend="eager")
+    wrapped.forward = compiled.as_compiled(wrapped.forward)
+    return wrapped
 
 
 def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +101,7 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
     with torch._C.DisableTorchFunction():
         result = original(script, *args, **kwargs)
     if gpu:
-        _warn_once("devices are not checked inside TorchScript on the simulated GPU.")
+        warn_once("devices are not checked inside TorchScript on the simulated GPU.")
         on_host = {id(storage_of(tensor)) for tensor in inputs if not gpu_of(tensor)}
         tag([tensor for tensor in tensors_in(result) if id(storage_of(tensor)) not in on_host], gpu)
     return result
@@ -113,13 +111,13 @@ def _load_script(original: Any, f: Any, map_location: Any = None, *args: Any, **
     """TorchScript reads its weights in C++: take them to the CPU, and move them from there."""
     loaded = original(f, "cpu", *args, **kwargs)
     if map_location is None:
-        _warn_once("torch.jit.load puts weights on the CPU under the simulated GPU, unless given a map_location.")
+        warn_once("torch.jit.load puts weights on the CPU under the simulated GPU, unless given a map_location.")
     return loaded if map_location is None else loaded.to(map_location)
 
 
 def _start_profiler(original: Any, profiler: Any, *args: Any, **options: Any) -> None:
     if options.get("use_device") == "cuda" or options.get("use_cuda"):
-        _warn_once("the simulated GPU cannot be profiled; these times are the CPU's.")
+        warn_once("the simulated GPU cannot be profiled; these times are the CPU's.")
         options.pop("use_cuda", None)
         options |= {"use_device": None, "use_cpu": True}
     original(profiler, *args, **options)
@@ -133,7 +131,7 @@ def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs
 
 
 def install(patches: Patches) -> None:
-    patches.on_undo(_warned.clear)
+    patches.on_undo(warned.clear)
     patches.wrap(torch, "compile", _compile)
     patches.wrap_optional("torch._C.ScriptFunction.__call__", _call_script)
     patches.wrap_optional("torch._C.ScriptMethod.__call__", _call_script)

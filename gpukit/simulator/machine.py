@@ -12,6 +12,7 @@ from gpukit.simulator.settings import DEFAULT_MEMORY, Settings, format_bytes
 CPU = torch.device("cpu")
 _SETTLE_EVERY = 8 * 2**20
 _DEVICE = torch.device
+_OTHER_STREAM = 0x9E3779B9  # a GPU's generator is of another kind, so a seed gives other numbers there than on the CPU
 
 
 class Block(int):
@@ -30,7 +31,18 @@ class CudaGenerator(torch._C.Generator):
     def on(cls, device: torch.device) -> "CudaGenerator":
         generator = cls()
         generator._device = device
-        return generator
+        return generator.manual_seed(super(CudaGenerator, generator).initial_seed())
+
+    def manual_seed(self, seed: int) -> "CudaGenerator":
+        super().manual_seed(seed)  # for its checks, and its reading of a negative seed
+        super().manual_seed(super().initial_seed() ^ _OTHER_STREAM)
+        return self
+
+    def initial_seed(self) -> int:
+        return super().initial_seed() ^ _OTHER_STREAM
+
+    def seed(self) -> int:
+        return super().seed() ^ _OTHER_STREAM
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -130,7 +142,7 @@ class Machine:
         self.counting = False  # memory that only autograd holds is being counted too
         self.started = False  # even asking whether CUDA is available starts its driver
         self.forked = False  # this process was forked after its parent used CUDA
-        self.careful = False  # limited or forked: no operation may take the short path
+        self.careful = False  # no operation may take the short path
 
     def configure(self, settings: Settings | None) -> None:
         count = settings.gpus if settings else 0
@@ -145,7 +157,10 @@ class Machine:
         self.limited = memory is not None
         if not settings:
             self.counting = self.started = self.forked = False
-        self.careful = self.limited or self.forked
+        self.choose_path()
+
+    def choose_path(self) -> None:
+        self.careful = self.limited or self.forked or torch.are_deterministic_algorithms_enabled()
 
     def at(self, index: int | None) -> Gpu:
         """The GPU with this ordinal, or the current one; CUDA starts here, as it does on first use."""
@@ -162,11 +177,11 @@ class Machine:
 
 
 def cuda_error(text: str, code: int) -> Exception:
-    error = torch.AcceleratorError(
+    error = getattr(torch, "AcceleratorError", RuntimeError)(
         f"CUDA error: {text}\nCUDA kernel errors might be asynchronously reported at some other API call, so the "
         "stacktrace below might be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
     )
-    error.error_code = code  # type: ignore[attr-defined]
+    error.error_code = code  # type: ignore[union-attr]
     return error
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._device import _device_constructors
 
-from gpukit.simulator import attributes, calls, gradients, moves, randomness
+from gpukit.simulator import attributes, calls, division, gradients, kernels, moves, randomness
 from gpukit.simulator.mode import UNTOUCHED, USUAL, USUAL_FOR_FLOATS, Handler
 from gpukit.simulator.names import operator_name
 from gpukit.simulator.rules import dtypes, verdicts
@@ -87,9 +87,9 @@ def choose(func: Any) -> Handler | int:
         return moves.factory
     if name.endswith("_like") or name.startswith("new_"):
         return moves.like
-    if randomness.draws(name) or name in verdicts.ALWAYS_JUDGED:
+    if randomness.draws(name) or name in verdicts.ALWAYS_JUDGED or kernels.ALWAYS_NEEDED.fullmatch(name):
         return calls.run
-    return USUAL_FOR_FLOATS if dtypes.may_refuse(name) else USUAL
+    return USUAL_FOR_FLOATS if dtypes.may_refuse(name) or division.NAMES.fullmatch(name) else USUAL
 
 
 def _is_pytorchs(func: Any, name: str) -> bool:

@@ -75,6 +75,7 @@ def _simulate(settings: Settings) -> None:
 
 def _install(patches: Patches) -> None:
     from gpukit.simulator import (
+        card,
         cuda_api,
         gradients,
         legacy,
@@ -88,8 +89,8 @@ def _install(patches: Patches) -> None:
         workers,
     )  # fmt: skip
 
-    parts = (storages, cuda_api, memory, streams, randomness, gradients, optimizers, legacy, parallel, workers, limits)
-    for part in parts:
+    devices = (storages, cuda_api, card, memory, streams, randomness)
+    for part in (*devices, gradients, optimizers, legacy, parallel, workers, limits):
         part.install(patches)
 
 

@@ -13,6 +13,12 @@ _PLUMBING = (_HOME, torch.overrides.__file__)
 # What operations raise. Anything else is likely the simulator's own fault, and keeps its frames.
 OPERATION_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 
+warned: set[str] = set()
+
+
+def is_own(filename: str) -> bool:
+    return filename.startswith(_PLUMBING)
+
 
 def hide_own_frames(error: BaseException) -> None:
     """Call this in an `except` block, then `raise` with no argument: that adds no frame."""
@@ -20,6 +26,13 @@ def hide_own_frames(error: BaseException) -> None:
     while entry and entry.tb_frame.f_code.co_filename.startswith(_HOME):
         entry = entry.tb_next
     error.__traceback__ = entry
+
+
+def warn_once(text: str) -> None:
+    """Say where the simulator is not faithful."""
+    if text not in warned:
+        warned.add(text)
+        warnings.warn(f"gpukit: {text}", UserWarning, stacklevel=2)
 
 
 def show_warning(original: Any, message: warnings.WarningMessage) -> None:

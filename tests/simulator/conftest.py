@@ -49,3 +49,9 @@ def on_cuda_build(python):
         why = "nullcuda needs a CUDA 13 build of torch, gcc and the CUDA 13 headers"
         (pytest.fail if os.environ.get("GPUKIT_REQUIRE_NULLCUDA") else pytest.skip)(why)
     return lambda *arguments: _run([ROOT / "tests" / "nullcuda" / "run.sh", sys.prefix, *map(str, arguments)])
+
+
+@pytest.fixture
+def same_draws(monkeypatch):
+    """Let a seed give the CPU's numbers on the simulated GPU too, so that random results can be compared."""
+    monkeypatch.setattr("gpukit.simulator.machine._OTHER_STREAM", 0)

@@ -55,6 +55,7 @@ def samples_of(op):
     torch.manual_seed(0)
     with cuda_hidden():
         samples = spread(op.sample_inputs("cpu", dtype), SAMPLES_PER_OPERATOR)
+    samples = [sample for sample in samples if sample.kwargs.get("driver") in (None, "gels")]  # CUDA's only one
     return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 

@@ -12,7 +12,7 @@ from tests.simulator import opinfo
 from tests.simulator.opinfo import module_db, op_db
 from tests.simulator.sampling import sample
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("same_draws")]
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 RESULT_ON_CPU = {"cpu", "to"}

@@ -30,6 +30,7 @@ def cnn():
     return nn.Sequential(*layers, nn.Linear(36, 3))
 
 
+@pytest.mark.usefixtures("same_draws")
 def test_a_cnn_trains_bit_for_bit(gpu):
     model, inputs, targets = cnn(), torch.randn(8, 1, 8, 8), torch.randint(3, (8,))
     results = []

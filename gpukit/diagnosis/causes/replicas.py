@@ -2,27 +2,23 @@
 
 import ast
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gpukit.diagnosis import live, values
+from gpukit.diagnosis import listed_frames, live, values
 from gpukit.diagnosis.bindings import parameters
 from gpukit.diagnosis.causes.tensors import is_tensors_device, subject
 from gpukit.diagnosis.clash import Clash, failed_layer, operands
 from gpukit.diagnosis.findings import Finding, Kind, label, short
-from gpukit.diagnosis.holders import methods
-from gpukit.diagnosis.scopes import Expr, Program, Scope, bind
+from gpukit.diagnosis.scopes import Expr, Program
 from gpukit.diagnosis.trail import Trail, follow
 from gpukit.diagnosis.values import value
-from gpukit.placement.authorship import is_users_file
-from gpukit.placement.looking import is_a, is_module
+from gpukit.placement.looking import is_a
 from gpukit.source import patches
-from gpukit.source.units import called_name, end, start
+from gpukit.source.units import called_name
 
 NOTE = "`DataParallel` runs a replica on each GPU, and copies only parameters and buffers to it."
-_FRAME = re.compile(r'^  File "(.*)", line \d+, in (\w+)\n    (.*)\n(?:    ( *)([~^]+)\n)?', re.MULTILINE)
 
 
 def _wrapper(program: Program) -> Any:
@@ -66,15 +62,7 @@ def enter_replica(program: Program, message: str) -> str | None:
     header, wrapper = re.match(r"Caught \w+ in replica \d+ on device (\d+)", message), _wrapper(program)
     if header is None or wrapper is None:
         return None
-    device, outer, entered = f"cuda:{header[1]}", program.site, []
-    for filename, name, text, margin, marks in _FRAME.findall(message):
-        if is_users_file(filename):
-            found = ((each, _marked(each, text, margin, marks)) for each in _scopes(wrapper, outer, name))
-            scope, node = next((pair for pair in found if pair[1]), (None, None))
-            if scope is None or node is None:
-                return None
-            scope.now, outer = node, Expr(node, scope)
-            entered.append(scope)
+    device, entered = f"cuda:{header[1]}", listed_frames.enter(program, message, wrapper)
     if not entered:
         return None
     top = entered[0]
@@ -83,35 +71,8 @@ def enter_replica(program: Program, message: str) -> str | None:
         if name != top.receiver and live.is_data(values.named(name, Expr(top.function, top))):
             top.locals = {**top.locals, name: live.Guess(device)}
             top.arguments.pop(name, None)
-    program.stack += entered
-    program.below.clear()
     program.values.clear()
     return device
-
-
-def _scopes(wrapper: Any, caller: Expr, name: str) -> Iterator[Scope]:
-    """The runs that a frame of this name may be: the one that the caller's line starts, or any submodule's."""
-    if (scope := values.entered(caller)) and scope.name == name:
-        yield scope
-    pending = [wrapper]
-    for module in pending:
-        yield from (bind(each, caller) for each in methods(module, caller) if each.name == name)
-        pending += [each for each in live.registered(module).values() if is_module(each) and each not in pending]
-
-
-def _marked(scope: Scope, text: str, margin: str, marks: str) -> ast.AST | None:
-    """The expression that a traceback underlines on a line with this text. With no marks, it is the whole line's."""
-    assert scope.function
-    lines = scope.unit.lines
-    nodes = [each for each in ast.walk(scope.function) if isinstance(each, ast.expr | ast.stmt)]
-    nodes = [each for each in nodes if lines[each.lineno - 1].strip() == text.strip()]
-    if not nodes or not marks:
-        return getattr(nodes[0], "value", nodes[0]) if nodes else None
-    line = lines[nodes[0].lineno - 1]
-    left = len(line) - len(line.lstrip()) + len(margin)
-    starting = [each for each in nodes if isinstance(each, ast.expr) and scope.unit.column(start(each)) == left]
-    exact = (each for each in starting if scope.unit.column(end(each)) == left + len(marks))
-    return next(exact, starting[0] if starting else None)
 
 
 def tied_to_one_gpu(site: Expr, device: str, replica: str) -> Clash | None:

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from gpukit.simulator.tags import scalar_name
 
 SAME_DEVICE = "Expected all tensors to be on the same device, but "
 
@@ -15,6 +18,7 @@ class Refused(Exception):
     def __init__(self, text: str, kind: type[Exception] = RuntimeError) -> None:
         super().__init__(text)
         self.kind = kind
+        self.operator = ""  # the ATen operator, once it is known
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ def is_cpu_scalar(tensor: Tensor) -> bool:
 
 def no_kernel(operator: str) -> Refused:
     return Refused(f"Could not run '{operator}' with arguments from the 'CUDA' backend.", NotImplementedError)
+
+
+def no_dtype(kernel: str, dtype: torch.dtype) -> Refused:
+    kind = NotImplementedError if torch.__version__ >= "2.8" else RuntimeError
+    return Refused(f"\"{kernel}\" not implemented for '{scalar_name(dtype)}'", kind)
 
 
 def mismatch(places: Iterable[tuple[str, str]], wrapper: str | None) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from gpukit.simulator.rules.checks import Call, Refused
-from gpukit.simulator.tags import scalar_name, tensors_in
+from gpukit.simulator.rules.checks import Call, Refused, no_dtype
+from gpukit.simulator.tags import tensors_in
 
 _SIGNED = frozenset({torch.int8, torch.int16, torch.int32, torch.int64})
 _WHOLE = _SIGNED | {torch.uint8, torch.bool}
@@ -49,14 +49,15 @@ _REACHING = re.compile(
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _CUDA_ONLY: dict[str, dict[torch.dtype, torch.dtype]] = {
     "histc": dict.fromkeys(_SIGNED | {torch.uint8}, torch.float64),
-    "abs": {torch.bool: torch.uint8},
-    "softsign": {torch.bool: torch.uint8},
-    "trace": {torch.bool: torch.int64, **_WIDER},
+    **{name: {torch.bool: torch.uint8} for name in ("abs", "softsign", "median", "nanmedian")},
+    "trace": {torch.bool: torch.int64},
 }
-_CUDA_HALVES = re.compile(
-    r"avg_pool3d|interpolate|_upsample_\w+|local_response_norm|multi(label)?_margin_loss|rrelu|round|(special_)?polygamma"
-    r"|fft_\w+|stft|sampled_addmm"
+# Where the CPU has no half-precision kernel, CUDA is taken to have one, unless PyTorch's OpInfo says that neither has.
+_NO_HALVES = re.compile(
+    r"linalg_\w+|special_\w*(_polynomial_\w+|bessel_\w+|zeta|ndtri|log_ndtr|erfcx|airy_ai)|cholesky\w*|_?lu(_\w+)?|svd\w*"
+    r"|pca_lowrank|qr|geqrf|or[gm]qr|triangular_solve|p?inverse|(s?log)?det|norm|ctc_loss|[cp]dist|matrix_power|complex"
 )
+_NO_BFLOAT16 = re.compile("polar" + r"|fft_\w+|stft" * (torch.__version__ < "2.14"))
 _NO_CPU_KERNEL = re.compile(r"not implemented for '|Unsupported dtype")
 
 
@@ -84,7 +85,7 @@ def check(name: str, call: Call) -> None:
     if name == "histc" and dtype == torch.float16:
         raise Refused("HalfTensor is not supported")
     if name == "scatter_reduce" or all(tensor.dtype == dtype and tensor.numel() for tensor in operands):
-        raise Refused(f"\"{kernel}\" not implemented for '{scalar_name(dtype)}'", NotImplementedError)
+        raise no_dtype(kernel, dtype)
 
 
 def wider_dtypes(name: str, args: tuple[Any, ...], error: Exception) -> dict[torch.dtype, torch.dtype]:
@@ -92,7 +93,9 @@ def wider_dtypes(name: str, args: tuple[Any, ...], error: Exception) -> dict[tor
     if not _NO_CPU_KERNEL.search(str(error)):
         return {}
     name, dtypes = name.removesuffix("_"), {tensor.dtype for tensor in tensors_in(args)}
-    wider = _WIDER if torch.complex32 in dtypes or _CUDA_HALVES.fullmatch(name) else _CUDA_ONLY.get(name, {})
+    lacks = _NO_HALVES.fullmatch(name) or (torch.bfloat16 in dtypes and _NO_BFLOAT16.fullmatch(name))
+    is_about_halves = re.search(r"Half|BFloat16", str(error)) and not lacks
+    wider = _WIDER if torch.complex32 in dtypes or is_about_halves else _CUDA_ONLY.get(name, {})
     return {dtype: wider[dtype] for dtype in dtypes if dtype in wider}
 
 
@@ -100,7 +103,7 @@ def run_wider(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], wider: dict[torch.dtype, torch.dtype]
 ) -> Any:
     narrower = {wide: narrow for narrow, wide in wider.items() if wide != torch.int64}
-    if narrower.keys() & {torch.float32, torch.complex64}:
+    if torch.float16 in wider or torch.complex32 in wider:
         narrower = {torch.float32: torch.float16, torch.complex64: torch.complex32} | narrower
     out = kwargs.get("out")
     options = {key: value for key, value in kwargs.items() if key != "out"}

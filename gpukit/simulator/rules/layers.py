@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gpukit.simulator.rules.checks import Call, Refused, generated, mismatch, no_kernel, place
+from gpukit.simulator.rules.checks import Call, Refused, generated, mismatch, no_dtype, no_kernel, place
 from gpukit.simulator.tags import scalar_name
 
 _CPU_CONVOLUTIONS = {
@@ -54,10 +54,7 @@ def convolution(call: Call) -> None:
         generated(call, f"wrapper_CUDA__cudnn_convolution{'_transpose' * call['transposed']}")
     if not (given.is_floating_point() or given.is_complex()):
         if backend == "Depthwise":
-            raise Refused(
-                f"\"conv_depthwise2d_forward_cuda\" not implemented for '{scalar_name(given.dtype)}'",
-                NotImplementedError,
-            )
+            raise no_dtype("conv_depthwise2d_forward_cuda", given.dtype)
         raise Refused(f"getCudnnDataTypeFromScalarType() not supported for {scalar_name(given.dtype)}")
 
 

@@ -15,6 +15,7 @@ from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from gpukit.simulator.kernels import autocast
 from gpukit.simulator.machine import CPU
 from gpukit.simulator.rules import by_hand, checks, dtypes, layers
 from gpukit.simulator.rules.checks import Call
@@ -83,10 +84,15 @@ def _inner_kernel(func: Any, call: Call) -> DispatchKey | None:
     return None
 
 
+def _cast(double: Any, dtype: torch.dtype) -> Any:
+    return Double(double.values_on_cpu.to(dtype), double.device.index)
+
+
 class _Stage(TorchDispatchMode):
-    def __init__(self, home: int, originals: list[Any]) -> None:
+    def __init__(self, home: int, originals: list[Any], casts: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.home = home
+        self.casts = casts  # autocast is on, and no outer operator has been cast
         self.originals = originals  # the user's storages, which must not be written to
 
     @classmethod
@@ -95,9 +101,25 @@ class _Stage(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._with_values, (args, kwargs or {}))
+        if not (self.casts and autocast.covers(func)):
+            return self._run(func, args, kwargs)
+        with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutocastCUDA, False):
+            args, kwargs = autocast.cast(func, args, kwargs, lambda tensor: tensor.is_meta, _cast)
+        self.casts = False
+        try:
+            return self._run(func, args, kwargs)
+        finally:
+            self.casts = True
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         names = [argument.name for argument in func._schema.arguments]
         call = Call(func._schema, dict(zip(names, args, strict=False)) | kwargs)
-        if composite := _inner_kernel(func, call):
+        try:
+            composite = _inner_kernel(func, call)
+        except checks.Refused as refusal:
+            refusal.operator = str(func)
+            raise
+        if composite:
             with self:
                 return func._op_dk(composite, *args, **kwargs)
         result = self._compute(func, call, args, kwargs)
@@ -150,7 +172,7 @@ def _without_view_tracking() -> Any:
 
 def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], home: int) -> list[int | None]:
     """The GPU index, or None, of each tensor that the call returns. Nothing of the user's is changed."""
-    originals = []
+    originals, casts = [], autocast.is_on()
 
     def double(tensor: Tensor) -> Tensor:
         if type(tensor) in ORDINARY and not is_functorch_wrapped_tensor(tensor) and torch._C._has_storage(tensor):
@@ -175,7 +197,7 @@ def rehearse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], home: int
         random_state = torch.default_generator.get_state()
         try:
             args, kwargs = tree_map_only(Tensor, double, (args, kwargs))
-            with torch._C._AutoDispatchBelowAutograd(), _without_view_tracking(), _Stage(home, originals):
+            with torch._C._AutoDispatchBelowAutograd(), _without_view_tracking(), _Stage(home, originals, casts):
                 result = func(*args, **kwargs)
         finally:
             torch.default_generator.set_state(random_state)

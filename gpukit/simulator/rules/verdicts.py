@@ -22,7 +22,9 @@ ALWAYS_JUDGED = frozenset({
 # PyTorch's own checks name the doubles' device. Some other errors that mention it are the rehearsal's own failures.
 _DOUBLES_DEVICE = re.compile(r"\b(meta|Meta|META)(?=\b|[A-Z][a-z]+Type)")
 _ABOUT_DEVICES = re.compile(r"\b[Dd]evices?\b|\b(cpu|CPU)\b")
-_OWN_FAILURES = re.compile(r"meta tensor|DispatchStub|Could not run|Multiple dispatch|data pointer|DefaultCPUAllocator")
+_OWN_FAILURES = re.compile(
+    r"meta tensor|DispatchStub|Could not run|Multiple dispatch|data pointer|DefaultCPUAllocator|mixed dtype"
+)
 _REMEMBERED = 4096
 
 
@@ -30,6 +32,7 @@ _REMEMBERED = 4096
 class Verdict:
     places: tuple[int | None, ...] = ()  # of the results; the last holds for any further ones
     error: tuple[type[Exception], str] | None = None
+    operator: str = ""  # the one that refuses
 
     def place_of(self, position: int) -> Gpu | None:
         index = self.places[min(position, len(self.places) - 1)]
@@ -54,7 +57,8 @@ def _signature(value: Any) -> Any:
 
 def judge(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
     with torch._C.DisableTorchFunction():
-        key = (func, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())))
+        low = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        key = (func, low, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())))
         if key in _allowed:
             return _allowed[key]
         tensors = list(tensors_in((args, kwargs)))
@@ -65,7 +69,7 @@ def judge(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
                 return Verdict((home,))
             verdict = Verdict(tuple(rehearse(func, args, kwargs, home)) or (home,))
         except Refused as refusal:
-            return Verdict(error=(refusal.kind, str(refusal)))
+            return Verdict(error=(refusal.kind, str(refusal)), operator=refusal.operator)
         except Exception as error:
             text = str(error)
             if _ABOUT_DEVICES.search(text) and not _OWN_FAILURES.search(text):
