@@ -39,6 +39,18 @@ class TestEachLesson:
             assert exercise.outputs[-1].text.startswith(f"✗ {number} is not right yet.")
             assert [output.text for output in solution.outputs] == [f"✓ {number} is right.\n"]
 
+    def test_its_first_cell_has_the_readmes_line_and_what_else_colab_lacks(self, lesson):
+        (line,) = re.findall(r"(?m)^%pip .*", (TUTORIALS.parent / "README.md").read_text(encoding="utf-8"))
+        cells = nbformat.read(lesson, 4).cells
+        imported = {
+            name
+            for cell in cells
+            for name in re.findall(r"(?m)^(?:from|import) (\w+)", cell.source)
+            if cell.cell_type == "code"
+        }
+        lacking = imported - sys.stdlib_module_names - {"IPython", "gpukit", "matplotlib", "numpy", "torch", "tqdm"}
+        assert f"`{' '.join([line, *sorted(lacking)])}`" in cells[0].source
+
     def test_it_holds_no_local_path_warning_or_dead_link(self, lesson):
         text = lesson.read_text(encoding="utf-8")
         assert not re.findall(

@@ -8,6 +8,7 @@ from typing import Any
 import gpukit
 
 DEFAULT_FOLDER = Path("gpukit-tutorials")
+_ABOUT_URL = " GPUKIT_URL stands for the address of gpukit's repository."
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,11 @@ def originals() -> list[Path]:
     raise FileNotFoundError(f"The tutorials are missing from {package}. Reinstall gpukit.")
 
 
-def hand_out(folder: Path, *, solutions: bool = False) -> Handout:
-    """Write each lesson that `folder` lacks, unrun and unsolved; with `solutions`, also solved in `solutions/`."""
+def hand_out(folder: Path, *, solutions: bool = False, url: str | None = None) -> Handout:
+    """Write each lesson that `folder` lacks, unrun and unsolved; with `solutions`, also solved in `solutions/`.
+
+    `url` is the address of gpukit's repository, for the line that installs it in a hosted notebook.
+    """
     sources = originals()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder.")
@@ -43,6 +47,8 @@ def hand_out(folder: Path, *, solutions: bool = False) -> Handout:
     kept: list[Path] = []
     for source in sources:
         solved = source.read_text(encoding="utf-8")
+        if url:
+            solved = solved.replace(_ABOUT_URL, "").replace("git+GPUKIT_URL", f"git+{url.removeprefix('git+')}")
         copies = {folder / source.name: _unsolved(solved)} | (
             {folder / "solutions" / source.name: solved} if solutions else {}
         )

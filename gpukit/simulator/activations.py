@@ -14,8 +14,10 @@ from torch._C import DisableTorchFunction
 
 from gpukit.simulator.machine import Gpu, machine
 from gpukit.simulator.tags import HOST, UNSEEN, gpu_of, storage_of, tag_storage, tensors_in
+from gpukit.simulator.tracebacks import warn_once
 
 COUNTED = "gpukit.counted"  # in a node's metadata
+SEES_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 @functools.cache
@@ -97,6 +99,8 @@ def start_counting() -> None:
     """From now on count everything, beginning with the gradients that already exist."""
     if not machine.counting:
         machine.counting = True
+        if not SEES_SAVED:
+            warn_once(f"torch {torch.__version__} hides what operators save for the backward pass: it is not counted.")
         if any(gpu.settle() for gpu in machine.gpus):
             with DisableTorchFunction():
                 tensors = [item for item in gc.get_objects() if issubclass(type(item), Tensor)]

@@ -9,6 +9,8 @@ from gpukit.simulator import compiled, mode
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.tags import gpu_of
 
+_DLPACK_CUDA = 2  # its name differs between releases
+
 
 def device(func: Any, args: Args, kwargs: Kwargs) -> Any:
     gpu = gpu_of(args[0])
@@ -63,7 +65,7 @@ def numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def dlpack_device(func: Any, args: Args, kwargs: Kwargs) -> Any:
     gpu = gpu_of(args[0])
-    return (torch.utils.dlpack.DLDeviceType.kDLCUDA, gpu.index) if gpu else func(*args)
+    return (torch.utils.dlpack.DLDeviceType(_DLPACK_CUDA), gpu.index) if gpu else func(*args)
 
 
 def dlpack(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -23,7 +23,7 @@ _HOST_FULL = re.compile(r"DefaultCPUAllocator: (?:can't allocate|not enough) mem
 _ONLY_ON_CUDA = re.compile(r"Could not run 'aten::([\w.]+)' with arguments from the 'CPU' backend")
 _NO_STAND_IN = "cannot run on gpukit's simulated GPU. It has a kernel only for CUDA."
 _ABOUT_KERNELS = re.compile(
-    r"not implemented for '|Unsupported dtype|scalar type|mixed dtype|m1 and m2|torch\.\w+Tensor"
+    rf"{dtypes.NO_CPU_KERNEL.pattern}|scalar type|mixed dtype|m1 and m2|torch\.\w+Tensor"
     r"|'target' is out of range|`driver=` is only supported|without pivoting"
 )
 # The CPU's wording, and CUDA's.

@@ -11,6 +11,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from gpukit.simulator import memory, mode
+from gpukit.simulator.legacy import clear_default_device
 from gpukit.simulator.machine import machine
 from gpukit.simulator.patches import Patches
 
@@ -51,7 +52,7 @@ def _forget_default_device() -> None:
     """A default device of "cuda" would outlive the only CUDA there is."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     if context is not None and context.device.type == "cuda":
-        torch.set_default_device(None)
+        clear_default_device()
 
 
 def refresh() -> None:

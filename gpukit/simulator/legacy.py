@@ -55,7 +55,14 @@ def _set_default_type(original: Any, kind: Any) -> None:
         original(kind)
         return
     original(getattr(torch, last).__wrapped__)
-    torch.set_default_device("cuda" if name.startswith("torch.cuda.") else None)
+    clear_default_device()
+    if name.startswith("torch.cuda."):
+        torch.set_default_device("cuda")
+
+
+def clear_default_device() -> None:
+    torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)  # on 2.6, `get_default_device` trips over a None
 
 
 def install(patches: Patches) -> None:

@@ -100,3 +100,14 @@ def test_lab_opens_on_the_mnist_lesson_behind_a_token(tmp_path):
         finally:
             lab.terminate()
     assert (tmp_path / "gpukit-tutorials" / "02-mnist.ipynb").is_file()
+
+
+def test_the_lessons_can_be_given_the_address_to_install_from(tmp_path, capsys):
+    assert main(["tutorials", str(tmp_path), "--url", "https://git.example/course/gpukit.git@v1"]) == 0
+    for lesson in tmp_path.glob("*.ipynb"):
+        first = "".join(json.loads(lesson.read_text(encoding="utf-8"))["cells"][0]["source"])
+        assert "`%pip install -C lab=no git+https://git.example/course/gpukit.git@v1" in first
+        assert "GPUKIT_URL" not in first
+    with pytest.raises(SystemExit):
+        main(["tutorials", str(tmp_path), "--url", 'https://x" ; ls'])
+    assert "not the address of a git repository" in capsys.readouterr().err

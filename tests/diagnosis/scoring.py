@@ -11,6 +11,7 @@ The kind `none` is for code that must draw no report. Options: `gpus=N`, `no-edi
 import ast
 import contextlib
 import io
+import multiprocessing
 import re
 import sys
 import traceback
@@ -26,6 +27,7 @@ from traitlets.config import Config
 import gpukit
 from gpukit.diagnosis import explain, silent_mistakes, symptoms
 from gpukit.notebook import recorder
+from gpukit.simulator.legacy import clear_default_device
 
 HAS_CUDA = torch.cuda.is_available()
 PRELUDE = "import copy, io\nimport numpy as np\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
@@ -70,7 +72,7 @@ def quiet_shell():
     """A shell that spends no time on formatting tracebacks, and leaves nothing behind."""
     saved = sys.modules["__main__"], sys.excepthook, sys.displayhook
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-    shell.showtraceback = lambda *_, **__: None
+    shell.showtraceback = lambda *_, **__: setattr(sys, "last_value", sys.exception())
     shell._format_exception_for_storage = lambda *_, **__: {}
     try:
         yield shell
@@ -122,11 +124,15 @@ def run(shell, cells, gpus=1):
         if gpus and not HAS_CUDA:
             stack.enter_context(gpukit.simulate(gpus=gpus))
         if any("set_default_device" in cell for cell in cells):
-            stack.callback(torch.set_default_device, None)
+            stack.callback(clear_default_device)
+        if any("num_workers" in cell for cell in cells):  # since Python 3.14, Linux no longer forks unasked
+            stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(), force=True)
+            multiprocessing.set_start_method("fork", force=True)
         torch.manual_seed(0)
         for index, cell in enumerate(cells):
             result = shell.run_cell(cell, store_history=True, cell_id=str(index))
-            if error := result.error_before_exec or result.error_in_exec:
+            if error := result.error_before_exec or recorder.error_in(result):
+                vars(sys).pop("last_value", None)
                 reports += filter(None, [explain(error)])
                 stop_workers(error)
                 # On PyTorch 2.11, a failed `checkpoint` keeps its hooks installed for as long as its frame lives.

@@ -8,7 +8,7 @@ Without run.sh, on a real GPU, the first checks the rules with their computed va
 A rule (cuda_rules.json) states a pattern for the message and asserts on its own results; `since` gives the
 pattern for a later release that words it otherwise.
 A probe (probes.jsonl) is a snippet whose recorded outcome is exact: the message's first line, or a description of
-its last value. To add one, append a line without an outcome and record.
+its last value. Each was recorded on nullcuda, with torch 2.14. To add one, append a line without an outcome and record.
 """
 
 import ast
@@ -81,12 +81,18 @@ def attempt(code):
             return "ok", describe(eval(compile(ast.fix_missing_locations(last), "<snippet>", "eval"), names))
     except Exception as error:
         return type(error).__name__, str(error)
+    finally:
+        if "use_deterministic" in code:
+            torch.use_deterministic_algorithms(False)
 
 
 def rule_failure(rule):
     outcome, text = attempt(_VALUE_ASSERT.sub(r"\1pass", rule["code"]) if NULLCUDA else rule["code"])
     patterns = [rule["message"], *(new for since, new in rule.get("since", {}).items() if torch.__version__ >= since)]
-    return None if outcome == rule["outcome"] and re.search(patterns[-1] or "", text) else f"{outcome}: {text}"
+    wanted = (
+        rule["outcome"] if hasattr(torch, "AcceleratorError") else rule["outcome"].replace("Accelerator", "Runtime")
+    )
+    return None if outcome == wanted and re.search(patterns[-1] or "", text) else f"{outcome}: {text}"
 
 
 def probe_outcome(code):

@@ -17,7 +17,7 @@ def test_compile_passes_through_with_one_warning(gpu):
     assert [warning.filename for warning in caught] == [__file__]
     assert double(model(torch.ones(2, device=gpu))).is_cuda
     assert "_orig_mod.weight" in model.state_dict()
-    with pytest.raises(RuntimeError, match="same device"):
+    with pytest.raises(RuntimeError, match=r"same device|two different devices"):
         model(torch.ones(1, 2))
 
 
@@ -42,7 +42,10 @@ def test_torchscript_runs_with_one_warning(gpu, convert):
         lambda: torch.onnx.export(nn.Linear(2, 2).cuda(), (torch.ones(1, 2).cuda(),)),
         lambda: torch.cuda.CUDAGraph(),
         lambda: torch.distributed.init_process_group("nccl"),
-        lambda: torch.cuda._compile_kernel("__global__ void k() {}", "k"),
+        pytest.param(
+            lambda: torch.cuda._compile_kernel("__global__ void k() {}", "k"),
+            marks=pytest.mark.skipif(not hasattr(torch.cuda, "_compile_kernel"), reason="this torch lacks it"),
+        ),
         lambda: torch.cuda.jiterator._create_jit_fn("template <typename T> T k(T x) { return x; }"),
         lambda: import_module("torch.utils.cpp_extension").CUDAExtension("k", ["k.cu"]),
         lambda: torch.cuda.utilization(),

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpukit
+from gpukit.simulator import activations
 
 MIB = 2**20
 
@@ -71,6 +72,16 @@ def test_what_cannot_fit_is_refused_before_the_host_allocates_it(make):
     assert max(event.cpu_memory_usage for event in profile.events()) < 64 * MIB
 
 
+@pytest.mark.skipif(activations.SEES_SAVED, reason="only for an older torch")
+def test_an_older_torch_says_what_is_not_counted():
+    with (
+        pytest.warns(UserWarning, match="save for the backward pass: it is not counted"),
+        gpukit.simulate(memory="1GiB"),
+    ):
+        pass
+
+
+@pytest.mark.skipif(not activations.SEES_SAVED, reason="this torch hides saved tensors")
 def test_activations_saved_inside_an_operator_are_counted():
     with gpukit.simulate(memory="1GiB"):
         logits, targets = mebibytes(4, requires_grad=True).view(-1, 1024), torch.zeros(1024, dtype=torch.long).cuda()

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -59,6 +60,26 @@ def test_an_operator_gives_the_cpus_values_on_cuda(op):
             got = op(*args, **kwargs)
             anywhere = op.name in RESULT_ON_CPU or (op.is_factory_function and "device" not in kwargs)
             assert_same_on_gpu(got, expected, values=op.name not in UNINITIALISED, anywhere=anywhere)
+
+
+# Kernels that only CUDA has at all, and sums that skip NaNs in complex numbers.
+NOT_SIMULATED = ("jiterator", "torch.", "nanmean", "nansum")
+
+
+def only_cuda_has(op):
+    dtypes = set(op.supported_dtypes("cuda")) - set(op.supported_dtypes("cpu"))
+    return sorted((each for each in dtypes if not re.search("complex32|float8", str(each))), key=str)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [op for op in op_db if runs_on_both(op) and only_cuda_has(op) and not op.name.startswith(NOT_SIMULATED)],
+    ids=opinfo.label,
+)
+def test_dtypes_that_opinfo_lists_for_cuda_alone_raise_no_false_error(op, gpu):
+    for dtype in only_cuda_has(op):
+        for each in opinfo.spread(op.sample_inputs("cuda", dtype), 3):
+            assert all(t.is_cuda for t in opinfo.tensors(op(each.input, *each.args, **each.kwargs)))
 
 
 def derivatives(op, args, kwargs):

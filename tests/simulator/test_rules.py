@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gpukit
+from gpukit.simulator.legacy import clear_default_device
 from gpukit.simulator.rules import operator_data
 from tests.simulator.table import PROBES, RULES, probe_outcome, rule_failure
 
@@ -22,7 +23,48 @@ KNOWN_GAPS = {
     "torch.cuda.get_rng_state().numel()": "a simulated generator's state is a CPU generator's",
     "g(1); torch.cuda.set_rng_state(torch.get_rng_state())": "a simulated generator's state is a CPU generator's",
     "torch.set_rng_state(torch.cuda.get_rng_state())": "a simulated generator's state is a CPU generator's",
+    "r = torch.Generator('cuda').manual_seed(1); r.": "a simulated generator has no offset",
+    "y = F.adaptive_avg_pool2d(": "determinism is minded only if it is on in the forward pass too",
+    "m = nn.LSTM(2, 4).cuda(); torch.func.grad": "cuDNN's failure under torch.func is not reproduced",
+    "x = g(1, 2, 4, 8).half(); F.scaled_dot_product_attention(x, x, x, g(": "attention's kernels are not told apart",
+    "from torch.nn.attention import sdpa_kernel, SDPBackend\nx = g(1, 2, 4, 8).float()\nwith sdpa_kernel(SDPBackend.F": (
+        "attention's kernels are not told apart"
+    ),
 }
+# What older releases of PyTorch lack or do otherwise: a piece of the snippet, and the first release known to agree.
+SINCE = {
+    "check_available": "2.10",
+    "torch.accelerator.device_index": "2.10",
+    "torch.accelerator.empty_cache": "2.10",
+    "torch.accelerator.memory_allocated": "2.10",
+    "torch.autograd.backward([x * 2], [c(2)])": "2.10",  # before, modes do not see this function
+    "torch.hypot(g(2), c())": "2.11",
+    "torch.cuda.is_tf32_supported": "2.10",
+    "torch.cuda.host_memory_stats": "2.10",
+    "out_dtype=": "2.10",
+    "kthvalue(2)[0].sum": "2.11",
+    "torch.lerp(g(2).half()": "2.10",
+    ".bfloat16().eval()(": "2.11",
+    "F.mse_loss(g(2, requires_grad=True), g(2).half())": "2.13",
+    "F.mse_loss(g(2).half().requires_grad_()": "2.13",
+    "align_corners=True).sum().backward()": "2.14",
+    "g(4, 4).bool(), is_causal=True": "2.14",
+    "g(4, 4).bool(), 0.1, is_causal=True": "2.14",
+}
+# And what newer ones have learnt to do.
+UNTIL = dict.fromkeys(
+    ("median(0)[0]", "gi(1, 2).view(1, 2), [4], [2]).sum()", "F.huber_loss(g(2).half()"),
+    "2.15",
+)
+
+
+def skip_on_other_releases(code):
+    for piece, release in SINCE.items():
+        if piece in code and torch.__version__ < release:
+            pytest.skip(f"needs torch {release}")
+    for piece, release in UNTIL.items():
+        if piece in code and torch.__version__ >= release:
+            pytest.skip(f"differs from torch {release} on")
 
 
 def as_case(number, probe):
@@ -32,15 +74,18 @@ def as_case(number, probe):
 
 @pytest.mark.parametrize("rule", RULES, ids=[rule["id"] for rule in RULES])
 def test_rule(rule):
+    skip_on_other_releases(rule["code"])
     with gpukit.simulate(gpus=rule["gpus"]):
         assert rule_failure(rule) is None
 
 
 @pytest.mark.parametrize("probe", [as_case(number, probe) for number, probe in enumerate(PROBES, start=1)])
-def test_probe(probe):
+def test_probe(probe, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older releases ask for it under determinism
+    skip_on_other_releases(probe["code"])
     with gpukit.simulate(gpus=2):
         outcome = probe_outcome(probe["code"])
-        torch.set_default_device(None)
+        clear_default_device()
     if EXACT or any(map(probe["code"].startswith, KNOWN_GAPS)):
         assert outcome == probe["outcome"], probe["code"]
     else:

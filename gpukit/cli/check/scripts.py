@@ -48,7 +48,7 @@ def _encoding(data: bytes) -> str:
         return json.detect_encoding(data)
     head = b"\n".join(data.splitlines()[:2])
     # Masked, so that `decode` is the one to report a stray byte, with its line.
-    head = head if head.startswith(codecs.BOM_UTF8) else re.sub(rb"[\x80-\xff]", b"?", head)
+    head = head if head.startswith(codecs.BOM_UTF8) else re.sub(rb"[\x00\x80-\xff]", b"?", head)
     try:
         return tokenize.detect_encoding(io.BytesIO(head).readline)[0]
     except SyntaxError as error:

@@ -56,7 +56,8 @@ RULES: tuple[tuple[str, Rule], ...] = (
     ("avg_pool3d", Rule("nn.AvgPool3d", "avg_pool3d_backward_cuda")),
     ("_adaptive_avg_pool2d", Rule("AdaptiveAvgPool2d", "adaptive_avg_pool2d_backward_cuda")),
     ("_adaptive_avg_pool3d", Rule("AdaptiveAvgPool3d", "adaptive_avg_pool3d_backward_cuda")),
-    ("max_pool3d_with_indices", Rule("nn.MaxPool3d", "max_pool3d_with_indices_backward_cuda")),
+    # Newer docstrings call this one deterministic, yet their CUDA builds refuse it.
+    ("max_pool3d_with_indices", Rule("MaxPool", "max_pool3d_with_indices_backward_cuda")),
     ("adaptive_max_pool2d", Rule("AdaptiveMaxPool2d", "adaptive_max_pool2d_backward_cuda")),
     ("fractional_max_pool2d", Rule("FractionalMaxPool2d", "fractional_max_pool2d_backward_cuda")),
     ("fractional_max_pool3d", Rule("FractionalMaxPool3d", "fractional_max_pool3d_backward_cuda")),

@@ -11,6 +11,7 @@ from gpukit.simulator.kernels.overrides import Run, override
 from gpukit.simulator.tags import scalar_name
 
 _DTYPES = {torch.float16, torch.float32, torch.float64} | ({torch.bfloat16} if torch.__version__ >= "2.11" else set())
+_ALWAYS_HALF = torch.__version__ < "2.16.0.dev"  # under autocast, whatever its own dtype is
 _TWICE = (
     "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not supported for CuDNN RNNs due "
     "to limitations in the CuDNN API. To run double backwards, please disable the CuDNN backend temporarily while "
@@ -56,7 +57,7 @@ def _layer(run: Run, given: Tensor, *args: Any) -> Any:
     tensors = [given, *states, *weights]
     is_cudnns = torch._C._get_cudnn_enabled() and given.dtype in _DTYPES and given.numel() > 0
     if autocast.is_on():
-        low = torch.float16 if is_cudnns else torch.get_autocast_dtype("cuda")  # whatever autocast's own dtype is
+        low = torch.float16 if is_cudnns and _ALWAYS_HALF else torch.get_autocast_dtype("cuda")
         tensors = tree_map_only(Tensor, lambda t: t if t.dtype == torch.float64 else t.to(low), tensors)
     if is_cudnns:
         for name, each in zip(("hx", "cx"), tensors[1 : 1 + len(states)], strict=False):

@@ -58,7 +58,7 @@ _NO_HALVES = re.compile(
     r"|pca_lowrank|qr|geqrf|or[gm]qr|triangular_solve|p?inverse|(s?log)?det|norm|ctc_loss|[cp]dist|matrix_power|complex"
 )
 _NO_BFLOAT16 = re.compile("polar" + r"|fft_\w+|stft" * (torch.__version__ < "2.14"))
-_NO_CPU_KERNEL = re.compile(r"not implemented for '|Unsupported dtype")
+NO_CPU_KERNEL = re.compile(r"not implemented for '|Unsupported dtype|FFT doesn't support|to be a floating-point")
 
 
 @functools.cache
@@ -90,7 +90,7 @@ def check(name: str, call: Call) -> None:
 
 def wider_dtypes(name: str, args: tuple[Any, ...], error: Exception) -> dict[torch.dtype, torch.dtype]:
     """If the CPU lacks a kernel that CUDA has, the dtypes to compute in instead."""
-    if not _NO_CPU_KERNEL.search(str(error)):
+    if not NO_CPU_KERNEL.search(str(error)):
         return {}
     name, dtypes = name.removesuffix("_"), {tensor.dtype for tensor in tensors_in(args)}
     lacks = _NO_HALVES.fullmatch(name) or (torch.bfloat16 in dtypes and _NO_BFLOAT16.fullmatch(name))

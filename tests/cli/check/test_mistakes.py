@@ -114,7 +114,7 @@ def main():
     assert torch.cuda.device_count() == 2
     assert torch.cuda.get_device_properties(1).total_memory == 64 * 2**20
     model = torch.compile(torch.nn.Linear(4, 1).to("cuda:1"))
-    for (batch,) in DataLoader(TensorDataset(torch.rand(8, 4)), batch_size=4, num_workers=1):
+    for (batch,) in DataLoader(TensorDataset(torch.rand(8, 4)), 4, num_workers=1, multiprocessing_context="fork"):
         model(batch.to("cuda:1")).sum().backward()
 
 if __name__ == "__main__":
