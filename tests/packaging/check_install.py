@@ -17,7 +17,6 @@ import sys
 import tempfile
 import time
 import urllib.request
-import venv
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -41,9 +40,9 @@ def path_without_node(folder):
 
 
 class Environment:
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder = folder
-        venv.create(folder / "venv", with_pip=True)
+        subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
         programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
         path = os.pathsep.join([str(programs), *path_without_node(folder)])
         assert shutil.which("node", path=path) is None

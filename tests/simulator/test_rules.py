@@ -27,9 +27,7 @@ KNOWN_GAPS = {
     "y = F.adaptive_avg_pool2d(": "determinism is minded only if it is on in the forward pass too",
     "m = nn.LSTM(2, 4).cuda(); torch.func.grad": "cuDNN's failure under torch.func is not reproduced",
     "x = g(1, 2, 4, 8).half(); F.scaled_dot_product_attention(x, x, x, g(": "attention's kernels are not told apart",
-    "from torch.nn.attention import sdpa_kernel, SDPBackend\nx = g(1, 2, 4, 8).float()\nwith sdpa_kernel(SDPBackend.F": (
-        "attention's kernels are not told apart"
-    ),
+    "x = g(1, 2, 4, 8).float()\nwith sdpa_kernel(SDPBackend.FLASH": "attention's kernels are not told apart",
 }
 # What older releases of PyTorch lack or do otherwise: a piece of the snippet, and the first release known to agree.
 SINCE = {
@@ -68,7 +66,7 @@ def skip_on_other_releases(code):
 
 
 def as_case(number, probe):
-    gaps = [pytest.mark.xfail(reason=why) for start, why in KNOWN_GAPS.items() if probe["code"].startswith(start)]
+    gaps = [pytest.mark.xfail(reason=why) for piece, why in KNOWN_GAPS.items() if piece in probe["code"]]
     return pytest.param(probe, id=f"{probe['family'].replace(' ', '-')}-{number}", marks=gaps)
 
 
@@ -86,7 +84,7 @@ def test_probe(probe, monkeypatch):
     with gpukit.simulate(gpus=2):
         outcome = probe_outcome(probe["code"])
         clear_default_device()
-    if EXACT or any(map(probe["code"].startswith, KNOWN_GAPS)):
+    if EXACT or any(piece in probe["code"] for piece in KNOWN_GAPS):
         assert outcome == probe["outcome"], probe["code"]
     else:
         assert outcome.startswith("ok") == probe["outcome"].startswith("ok"), (probe["code"], outcome)
