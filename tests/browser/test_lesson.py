@@ -7,6 +7,21 @@ from playwright.sync_api import expect
 from gpukit.cli.handout import hand_out
 
 
+def test_the_lessons_mistake_is_fixed_by_its_report_and_the_model_trains_on(lab):
+    lab.open(hand_out(lab.folder).lessons[1])
+    sources = lab.sources()
+    failing = next(index for index, source in enumerate(sources) if "loss(gpu_images, gpu_labels).backward()" in source)
+    lab.run(*range(failing + 1))
+    lab.show(failing).get_by_role("button", name="Apply fix").click()
+    lab.show(failing).get_by_role("button", name="Re-run").click()
+    lab.until(lambda: lab.counts()[failing] and not lab.outputs(failing))
+    assert "loss(gpu_net, gpu_images, gpu_labels)" in lab.sources()[failing]
+    assert lab.execute("print(all(each.grad.is_cuda for each in gpu_net.parameters()))") == "True"
+    training = next(index for index, source in enumerate(sources) if 'trange(4, desc="epochs")' in source)
+    lab.run(*range(failing + 1, training + 1))
+    expect(lab.show(training).locator(".jp-OutputArea")).to_contain_text(re.compile(r"accuracy 9[5-9]\.\d%"))
+
+
 def test_the_mnist_lesson_runs_to_its_end_with_a_report_and_a_live_widget(lab):
     lab.open(hand_out(lab.folder).lessons[1])
     lab.run_all()

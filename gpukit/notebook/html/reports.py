@@ -16,7 +16,9 @@ def report_html(report: Report) -> str:
     if report.fix:
         edits = [_edit(edit) for edit in report.fix.edits[:SHOWN_EDITS]]
         if (more := len(report.fix.edits) - SHOWN_EDITS) > 0:
-            edits.append(el.quiet(f"and {more} more"))
+            edits.append(el.element("div", el.quiet(f"and {more} more")))
+        if edits:
+            edits.append(el.quiet("Replace the red lines with the green ones. One click selects those, to be copied."))
         sections.append(f"<strong>Fix:</strong> {el.prose(report.fix.description)}{''.join(edits)}")
     body = "".join(el.element("div", section, "margin:6px 0") for section in sections if section)
     return el.frame(body, "report", f"border-left:4px solid rgb({colour});{el.tint(colour, 0.06)};padding:2px 12px")
@@ -45,10 +47,9 @@ def _edit(edit: Edit) -> str:
     kept = {
         start + step for _, start, size in SequenceMatcher(None, old, new).get_matching_blocks() for step in range(size)
     }
-    hint = f"{edit.label}: replace the red with the green, which one click selects"
     before = _lines(old, ["-"] * len(old), el.RED, "none")
     after = _lines(new, [" " if index in kept else "+" for index in range(len(new))], el.GREEN, "all")
-    return el.element("div", el.quiet(hint) + before + after, "margin-top:4px")
+    return el.element("div", el.quiet(edit.label) + before + after, "margin-top:4px")
 
 
 def _lines(lines: list[str], signs: list[str], colour: str, selectable: str) -> str:
