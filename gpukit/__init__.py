@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from gpukit.notebook.panel import panel
     from gpukit.placement import DeviceMismatchError, Placement, assert_same_device, device, where
     from gpukit.report import Report
-    from gpukit.simulator import is_simulated, simulate
+    from gpukit.simulation import simulate
+    from gpukit.simulator import is_simulated
 
 __version__ = "0.1.0"
 
@@ -43,7 +44,8 @@ _HOMES = {
     "notebook.panel": ("panel",),
     "placement": ("DeviceMismatchError", "Placement", "assert_same_device", "device", "where"),
     "report": ("Report",),
-    "simulator": ("is_simulated", "simulate"),
+    "simulation": ("simulate",),
+    "simulator": ("is_simulated",),
 }
 
 

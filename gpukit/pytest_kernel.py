@@ -5,8 +5,7 @@ import json
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 import gpukit
-from gpukit.notebook import recorder, session
-from gpukit.notebook.guard import guarded
+from gpukit.notebook import session
 from gpukit.report import Report
 
 
@@ -17,15 +16,13 @@ def watch(shell: InteractiveShell, log: str) -> None:
         with open(log, "a", encoding="ascii") as file:
             file.writelines(json.dumps(report.to_dict()) + "\n" for report in reports)
 
-    def after_cell(result: ExecutionResult | None) -> None:
-        if loaded := session.current(shell):  # by the notebook itself; its hook runs next, and warns only once
-            if write not in loaded.listeners:
-                loaded.listeners.append(write)
-        elif result is not None:
-            with guarded("explain this cell"):
-                recorder.attach(shell)
-                write(result, session.diagnose(shell, result))
+    def listen() -> None:
+        """Before each cell, since one may unload the extension."""
+        watching = session.start(shell, explicit=False)
+        if write not in watching.listeners:
+            watching.displays = watching.explicit
+            watching.listeners.append(write)
 
     gpukit.simulate()
-    recorder.attach(shell)
-    shell.events.register("post_run_cell", after_cell)
+    listen()
+    shell.events.register("pre_execute", listen)

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 import gpukit
-from gpukit.notebook.guard import guarded
+from gpukit.guard import guarded
 
 SIMULATING = pytest.StashKey[bool]()
 _SECTION = "gpukit"

@@ -90,10 +90,23 @@ class Counterpart:
 
 @dataclass(frozen=True)
 class Fix:
-    """What to change. `edits` is empty when no edit is known to be right."""
+    """What to change. `edits` is empty when no edit is known to be right.
+
+    With safe edits, the program computes what it would if devices were ignored. For others, `consequence` says in a
+    sentence what will change.
+    """
 
     description: str
     edits: tuple[Edit, ...] = ()
+    safety: Literal["safe", "review"] = "review"
+    consequence: str | None = None
+
+    @property
+    def verdict(self) -> tuple[str, str]:
+        """The label and the sentence that are shown with the edits."""
+        if self.safety == "safe":
+            return "Safe", "This changes where things are, not what is computed."
+        return "Review first", self.consequence or "This may change what is computed."
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,7 +151,13 @@ class Report:
                 ),
                 counterpart=counterpart and _read(Counterpart, counterpart),
                 notes=tuple(data["notes"]),
-                fix=fix and Fix(fix["description"], tuple(_read(Edit, edit) for edit in fix["edits"])),
+                fix=fix
+                and _read(
+                    Fix,
+                    fix,
+                    edits=tuple(_read(Edit, edit) for edit in fix["edits"]),
+                    safety="safe" if fix.get("safety") == "safe" else "review",
+                ),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"not a gpukit report: {error!r}") from error
@@ -188,6 +207,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield from (f"  {note}" for note in report.notes)
     if report.fix:
         yield from ("", f"Fix: {report.fix.description}")
+        if report.fix.edits:
+            yield f"  {': '.join(report.fix.verdict)}"
         for edit in report.fix.edits[:SHOWN_EDITS]:
             yield f"  {edit.label}"
             yield from (f"    {sign} {line}".rstrip() for sign, line in edit.diff())

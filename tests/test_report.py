@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpukit.notebook.html import report_html
 from gpukit.report import Counterpart, Culprit, Edit, Fix, Place, Report, Site
 
 LINE = "    return F.cross_entropy(net(images), labels)"
@@ -54,6 +55,7 @@ def test_text():
         "  `loss` reads the global `net`.",
         "",
         "Fix: pass the model in.",
+        "  Review first: This may change what is computed.",
         "  train.py line 3",
         "    - f(x)",
         "    + f(net, x)",
@@ -61,7 +63,7 @@ def test_text():
 
 
 def test_stored_form_round_trips():
-    assert REPORT.to_dict() == STORED
+    assert REPORT.to_dict() == STORED | {"fix": STORED["fix"] | {"safety": "review", "consequence": None}}
     assert Report.from_dict(json.loads(json.dumps(STORED)) | {"added_later": 1}) == REPORT
     bare = Report("kind", "warning", "Hm.")
     assert Report.from_dict(bare.to_dict()) == bare
@@ -72,6 +74,22 @@ def test_stored_form_round_trips():
 def test_unreadable_data_names_the_cause(data, cause):
     with pytest.raises(ValueError, match=cause):
         Report.from_dict(data)
+
+
+@pytest.mark.parametrize(
+    ("stored", "safety", "shown"),
+    [
+        ({}, "review", "Review first: This may change"),
+        ({"safety": "a later word"}, "review", "Review first: This may change"),
+        ({"safety": "review", "consequence": "It trains."}, "review", "Review first: It trains."),
+        ({"safety": "safe"}, "safe", "Safe: This changes where"),
+    ],
+)
+def test_a_fix_is_for_review_unless_it_says_that_it_is_safe(stored, safety, shown):
+    report = Report.from_dict(STORED | {"fix": STORED["fix"] | stored})
+    assert report.fix.safety == report.to_dict()["fix"]["safety"] == safety
+    assert shown in str(report)
+    assert all(part in report_html(report) for part in shown.split(": "))
 
 
 def test_a_long_message_is_cut():

@@ -5,8 +5,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from gpukit.guard import guarded
 from gpukit.notebook import html
-from gpukit.notebook.guard import guarded
 from gpukit.placement import Placement
 from gpukit.placement.looking import class_attribute
 from gpukit.report import MIME_TYPE, Report

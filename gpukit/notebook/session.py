@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
-from gpukit import diagnosis
+from gpukit import diagnosis, simulation
+from gpukit.guard import guarded
 from gpukit.notebook import magics, recorder
 from gpukit.notebook.annotations import Annotations, bundle
-from gpukit.notebook.guard import guarded
 from gpukit.notebook.lab.stamps import stamps_of
 from gpukit.report import MIME_TYPE, Report
 
@@ -32,6 +32,10 @@ class Session:
         self.closers: list[Callable[[], None]] = []
         self.annotations: Annotations | None = None
         self.fault: str | None = None
+        # Mismatches that the running cell went on past.
+        self.passed: list[Report] = []
+        # False where a listener shows the reports instead.
+        self.displays = True
 
     @property
     def explicit(self) -> bool:
@@ -40,7 +44,8 @@ class Session:
 
     def stores_reports(self, result: ExecutionResult) -> bool:
         """Whether this cell's reports are among its outputs. The others reach Lab by its comm."""
-        return self.explicit or not result.success or recorder.error_in(result) is not None
+        is_wanted = self.explicit or self.passed or not result.success or recorder.error_in(result) is not None
+        return self.displays and bool(is_wanted)
 
     @contextmanager
     def unobtrusive(self) -> Iterator[None]:
@@ -67,7 +72,7 @@ class Session:
     def _report(self, result: ExecutionResult) -> None:
         reports: list[Report] = []
         with guarded("explain this cell"):
-            reports = diagnose(self.shell, result)
+            reports = [*self.passed, *diagnose(self.shell, result)]
             self.reports.extend(reports)
             for report in reports if self.stores_reports(result) else ():
                 stamps = stamps_of(report)
@@ -76,6 +81,7 @@ class Session:
         for listener in list(self.listeners):
             with guarded("update its panel"):
                 listener(result, reports)
+        self.passed.clear()
 
 
 def diagnose(shell: InteractiveShell, result: ExecutionResult) -> list[Report]:
@@ -99,9 +105,10 @@ def start(shell: InteractiveShell, *, explicit: bool) -> Session:
         session = _sessions[id(shell)] = Session(shell)
         recorder.attach(shell)
         magics.attach(shell)
+        simulation.listeners.append(session.passed.append)
         shell.events.register("post_run_cell", session.after_cell)
     if explicit and not session.explicit:
-        session.annotations = Annotations(shell)
+        session.annotations, session.displays = Annotations(shell), True
     return session
 
 
@@ -111,6 +118,7 @@ def stop(shell: InteractiveShell) -> None:
     if session is None:
         return
     shell.events.unregister("post_run_cell", session.after_cell)
+    simulation.listeners.remove(session.passed.append)
     magics.detach(shell)
     recorder.detach(shell)
     if session.annotations:

@@ -5,6 +5,7 @@ Importing this package, `is_simulated()` and `stop()` do not import torch.
 
 import operator
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -39,24 +40,23 @@ class Simulation:
         gpus, memory = self._settings.gpus, self._settings.memory
         if self._real:
             cap = f" This process may use {format_bytes(memory)} of each GPU." if memory else ""
-            return f"This machine has real CUDA, so nothing is simulated.{cap}"
+            raises = " A device mismatch raises its error." * bool(self._settings.on_mismatch)
+            return f"This machine has real CUDA, so nothing is simulated.{cap}{raises}"
         size = f" with {format_bytes(memory)}{' each' * (gpus > 1)}" if memory else ""
         what = "1 GPU (cuda:0)" if gpus == 1 else f"{gpus} GPUs (cuda:0 to cuda:{gpus - 1})"
-        return f"Simulating {what}{size}. The work runs on the CPU."
+        warns = " A device mismatch is reported, and the work goes on." * bool(self._settings.on_mismatch)
+        return f"Simulating {what}{size}. The work runs on the CPU.{warns}"
 
 
-def simulate(gpus: int = 1, memory: int | str | None = None) -> Simulation:
-    """Turn on a simulated GPU, so that code written for CUDA runs, and fails, as it would there.
-
-    `memory` is each GPU's size, in bytes or as text such as "2GiB". Calling this again only applies
-    the new arguments. With real CUDA nothing is simulated: `memory` then caps this process's share
-    of each card, and asking for more GPUs than exist raises.
-    """
+def simulate(
+    gpus: int = 1, memory: int | str | None = None, *, on_mismatch: Callable[[Exception], object] | None = None
+) -> Simulation:
+    """`gpukit.simulate`, with a callback for the errors of mixed calls, which then go on."""
     if isinstance(gpus, bool) or not hasattr(gpus, "__index__"):
         raise TypeError(f"gpus must be a whole number, not {gpus!r}")
     if not 1 <= gpus <= MAX_GPUS:
         raise ValueError(f"gpus must be from 1 to {MAX_GPUS}, not {gpus}")
-    settings = Settings(operator.index(gpus), None if memory is None else parse_bytes(memory))
+    settings = Settings(operator.index(gpus), None if memory is None else parse_bytes(memory), on_mismatch)
 
     from gpukit.simulator import hooks
 

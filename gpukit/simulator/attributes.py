@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpukit.simulator import compiled, mode
+from gpukit.simulator import compiled, mismatches, stack
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.tags import gpu_of
 
@@ -38,7 +38,7 @@ def text(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """PyTorch's own printer adds `device='cuda:0'` once it can see the device."""
     if not gpu_of(args[0]):
         return func(*args, **kwargs)
-    with mode.reentered():
+    with stack.reentered():
         return torch._tensor_str._str(args[0], **kwargs)
 
 
@@ -46,7 +46,7 @@ def format_(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     tensor, spec = args
     if gpu_of(tensor) and not (tensor.dim() == 0 and type(tensor) is Tensor):
-        with mode.reentered():
+        with stack.reentered():
             return object.__format__(tensor, spec)
     return func(*args)
 
@@ -54,12 +54,10 @@ def format_(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
     __tracebackhide__ = True
     if gpu := gpu_of(args[0]):
-        if kwargs.get("force") or compiled.is_tracing():  # Dynamo copies to the host by itself
-            return func(*args, **kwargs).copy()
-        raise TypeError(
-            f"can't convert {gpu} device type tensor to numpy. "
-            "Use Tensor.cpu() to copy the tensor to host memory first."
-        )
+        if not (kwargs.get("force") or compiled.is_tracing()):  # Dynamo copies to the host by itself
+            advice = "Use Tensor.cpu() to copy the tensor to host memory first."
+            mismatches.met(TypeError(f"can't convert {gpu} device type tensor to numpy. {advice}"))
+        return func(*args, **kwargs).copy()
     return func(*args, **kwargs)
 
 

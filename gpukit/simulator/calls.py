@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gpukit.simulator import activations, capacity, compiled, division, kernels, randomness
+from gpukit.simulator import activations, capacity, compiled, division, kernels, mismatches, randomness
 from gpukit.simulator.machine import Gpu, as_device, cuda_error, machine
 from gpukit.simulator.names import operator_name
 from gpukit.simulator.rules import dtypes, verdicts
@@ -56,10 +56,15 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     verdict = verdicts.judge(func, args, kwargs)
     if verdict.error and mixed and _is_backward_formula():
         return _finish(_execute(func, args, kwargs, gpu), gpu)
-    if verdict.error and mixed and compiled.is_tracing():
+    if verdict.error and mixed and compiled.is_tracing() and not machine.on_mismatch:
         raise compiled.mismatch(verdict.operator, *list(dict.fromkeys(map(name_of, places)))[:2])
     if verdict.error:
-        raise verdict.error[0](verdict.error[1])
+        error = verdict.error[0](verdict.error[1])
+        is_packing = name == "_pack_padded_sequence"  # it wants its lengths, and returns its batch sizes, on the CPU
+        if not (mixed or is_packing):
+            raise error
+        mismatches.met(error)
+        verdict = verdicts.Verdict((gpu.index, None) if is_packing else (gpu.index,))
     on_host = [activations.spare(tensor) for tensor, place in zip(operands, places, strict=True) if not place]
     result = _execute(func, args, kwargs, verdict.place_of(0))
     for position, tensor in enumerate(tensors_in(result)):

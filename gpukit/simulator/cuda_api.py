@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from gpukit.simulator import memory, mode
+from gpukit.simulator import memory, stack
 from gpukit.simulator.legacy import clear_default_device
 from gpukit.simulator.machine import machine
 from gpukit.simulator.patches import Patches
 
 
 def _count() -> int:
-    mode.attach()  # a thread that was running before the simulation joins it by asking for CUDA
+    stack.attach()  # a thread that was running before the simulation joins it by asking for CUDA
     return len(machine.gpus)
 
 
@@ -66,7 +66,7 @@ def install(patches: Patches) -> None:
     debug_mode = [0]
     in_c = {
         "_cuda_getDeviceCount": _count_by_starting_cuda,
-        "_cuda_init": mode.attach,
+        "_cuda_init": stack.attach,
         "_cuda_getDevice": lambda: machine.thread.current,
         "_cuda_setDevice": _set_device,
         "_cuda_synchronize": _nothing,
@@ -107,8 +107,8 @@ def install(patches: Patches) -> None:
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
     patches.wrap(torch._C, "_set_deterministic_algorithms", _set_deterministic)
     patches.on_undo(_forget_default_device)
-    patches.wrap(DeviceContext, "__enter__", mode.beneath_default_device)
-    patches.wrap(DeviceContext, "__exit__", mode.beneath_default_device)
+    patches.wrap(DeviceContext, "__enter__", stack.beneath_default_device)
+    patches.wrap(DeviceContext, "__exit__", stack.beneath_default_device)
     forget_device_module = getattr(torch.get_device_module, "cache_clear", _nothing)
     forget_device_module()
     patches.on_undo(forget_device_module)

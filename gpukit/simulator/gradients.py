@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
-from gpukit.simulator import activations, mode
+from gpukit.simulator import activations, stack
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.machine import Gpu, machine
 from gpukit.simulator.patches import Patches
@@ -201,7 +201,7 @@ def _run_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     outer = _thread.root
     _thread.root = next(map(gpu_of, tensors_in(args[:1])), None)
     try:
-        with mode.reentered():
+        with stack.reentered():
             return original(*args, **kwargs)
     finally:
         _thread.root = outer
@@ -211,7 +211,7 @@ def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Remember where a custom Function's inputs and outputs were: its gradients belong there."""
     __tracebackhide__ = True
     result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-    visible, outputs = mode.is_active(), result if isinstance(result, tuple) else (result,)
+    visible, outputs = stack.is_active(), result if isinstance(result, tuple) else (result,)
     with DisableTorchFunction():
         for output in outputs:
             node = output.grad_fn if isinstance(output, Tensor) else None
@@ -253,7 +253,7 @@ def _push_saved_tensor_hooks(original: Callable[..., Any], pack: Any, unpack: An
     """Tensors are packed inside the mode's handler, but a hook such as `save_on_cpu` must see their device."""
 
     def pack_in_view(tensor: Tensor) -> Any:
-        with mode.reentered():
+        with stack.reentered():
             return pack(tensor)
 
     ours = getattr(pack, "__module__", "") != torch.utils.checkpoint.__name__
@@ -268,7 +268,7 @@ def _checkpoint_metadata(tensor: Tensor) -> dict[str, Any]:
 
 def _jagged_kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A jagged tensor's kernels are Python. In a backward pass, as in a forward one, they see only CPU tensors."""
-    with mode.suspended():
+    with stack.suspended():
         return original(*args, **kwargs)
 
 

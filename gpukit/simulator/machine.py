@@ -3,6 +3,7 @@
 import functools
 import threading
 import types
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -142,6 +143,7 @@ class Machine:
         self.counting = False  # memory that only autograd holds is being counted too
         self.started = False  # even asking whether CUDA is available starts its driver
         self.forked = False  # this process was forked after its parent used CUDA
+        self.on_mismatch: Callable[[Exception], object] | None = None
         self.careful = False  # no operation may take the short path
 
     def configure(self, settings: Settings | None) -> None:
@@ -155,6 +157,7 @@ class Machine:
         for gpu in self.gpus:
             gpu.capacity, gpu.mark = memory or DEFAULT_MEMORY, 0
         self.limited = memory is not None
+        self.on_mismatch = settings.on_mismatch if settings else None
         if not settings:
             self.counting = self.started = self.forked = False
         self.choose_path()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpukit.simulator import mode
+from gpukit.simulator import mismatches, stack
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.tags import gpu_of
 
@@ -14,7 +14,7 @@ Groups = dict[tuple[torch.device, torch.dtype], tuple[list[list[Any]], list[int]
 
 def _group(original: Callable[..., Groups], lists: list[list[Any]], with_indices: bool = False) -> Groups:
     __tracebackhide__ = True
-    if not mode.is_active():
+    if not stack.is_active():
         return original(lists, with_indices)
     groups: Groups = {}
     with torch._C.DisableTorchFunction():
@@ -38,7 +38,11 @@ def _check(original: Callable[..., Groups], tensor: Any, gpu: object) -> None:
     if tensor is None or (here := gpu_of(tensor)) is gpu:
         return
     if here or tensor.dtype not in (torch.float32, torch.float64):
-        original([[torch.empty(0)], [torch.empty(0, device="meta")]], False)  # raises, in this release's words
+        try:
+            original([[torch.empty(0)], [torch.empty(0, device="meta")]], False)  # raises, in this release's words
+        except RuntimeError as error:
+            refusal = error
+        mismatches.met(refusal)
 
 
 def install(patches: Patches) -> None:

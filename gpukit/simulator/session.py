@@ -49,7 +49,7 @@ def _cap_real_gpus(settings: Settings | None, before: Settings | None) -> None:
 
 def _simulate(settings: Settings) -> None:
     global simulating
-    from gpukit.simulator import activations, cuda_api, mode, routing
+    from gpukit.simulator import activations, cuda_api, mode, routing, stack
     from gpukit.simulator.machine import machine
 
     if not simulating:
@@ -70,7 +70,7 @@ def _simulate(settings: Settings) -> None:
     cuda_api.refresh()
     if settings.memory:
         activations.start_counting()
-    mode.attach()
+    stack.attach()
 
 
 def _install(patches: Patches) -> None:
@@ -96,12 +96,12 @@ def _install(patches: Patches) -> None:
 
 def _stop() -> None:
     global simulating
-    from gpukit.simulator import mode
+    from gpukit.simulator import mode, stack
     from gpukit.simulator.machine import machine
 
     simulating = False
     mode.routes.choose = None
     mode.routes.clear()
-    mode.detach()
+    stack.detach()
     machine.configure(None)
     _undo.pop().undo()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 
@@ -19,6 +20,8 @@ _UNITS = {"": 1, "b": 1} | {
 class Settings:
     gpus: int
     memory: int | None
+    # Hears of each mixed call's error, which is then not raised.
+    on_mismatch: Callable[[Exception], object] | None = None
 
 
 def parse_bytes(size: object) -> int:

@@ -16,24 +16,24 @@ from typing import Any
 
 import torch
 
-from gpukit.simulator import mode, simulate
+from gpukit.simulator import simulate, stack
 from gpukit.simulator.machine import machine
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.tags import gpu_of, tag
 
 
 def _run_thread(original: Callable[..., Any], thread: threading.Thread) -> None:
-    mode.attach()
+    stack.attach()
     try:
         original(thread)
     finally:
-        mode.detach()
+        stack.detach()
 
 
 def _run_task(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A pool's threads may be older than the simulation."""
     __tracebackhide__ = True
-    mode.attach()
+    stack.attach()
     return task(*args, **kwargs)
 
 
@@ -104,5 +104,5 @@ def install(patches: Patches) -> None:
         patches.set_item(reducers, kind, functools.partial(_reduce_tensor, reducers[kind]))
     # A kernel may run cells and comm handlers on threads that it started earlier.
     if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
-        shell.events.register("pre_execute", mode.attach)
-        patches.on_undo(lambda: shell.events.unregister("pre_execute", mode.attach))
+        shell.events.register("pre_execute", stack.attach)
+        patches.on_undo(lambda: shell.events.unregister("pre_execute", stack.attach))

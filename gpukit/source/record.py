@@ -55,6 +55,11 @@ def keep(record: Record | None) -> None:
     _kept = record
 
 
+def running() -> Unit | None:
+    """The cell that began last, if the extension keeps a record."""
+    return _kept.last if _kept else None
+
+
 def current() -> Record:
     """The record that the extension keeps, or else what IPython remembers."""
     if _kept is not None:

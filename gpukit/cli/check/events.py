@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from gpukit import diagnosis
-from gpukit.notebook.guard import guarded
+from gpukit.guard import guarded
 from gpukit.placement.authorship import is_users_file
 from gpukit.report import Place, Report
 from gpukit.source import record

@@ -5,9 +5,9 @@ import linecache
 import sys
 from types import FrameType, ModuleType
 
-from gpukit import diagnosis
+from gpukit import diagnosis, simulation
 from gpukit.cli.check.events import LOOKING, Events, is_success
-from gpukit.notebook.guard import guarded
+from gpukit.guard import guarded
 
 
 def run(text: str, path: str, events: Events) -> bool:
@@ -17,6 +17,7 @@ def run(text: str, path: str, events: Events) -> bool:
     # The text as it was decoded here: Python alone cannot read UTF-16. Without a time stamp the entry never expires.
     linecache.cache[path] = (len(text), None, [line + "\n" for line in text.split("\n")], path)
     mains: list[FrameType] = []
+    simulation.listeners.append(lambda report: events.reports([report]))
     try:
         code = compile(text, path, "exec", dont_inherit=True)
         if name := _main_function(text):

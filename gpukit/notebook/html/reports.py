@@ -18,6 +18,9 @@ def report_html(report: Report) -> str:
         if (more := len(report.fix.edits) - SHOWN_EDITS) > 0:
             edits.append(el.element("div", el.quiet(f"and {more} more")))
         if edits:
+            label, sentence = report.fix.verdict
+            mark = el.element("strong", f"✓ {label}") if report.fix.safety == "safe" else el.flag(label)
+            edits.insert(0, el.element("div", el.spaced(mark, el.prose(sentence))))
             edits.append(el.quiet("Replace the red lines with the green ones. One click selects those, to be copied."))
         sections.append(f"<strong>Fix:</strong> {el.prose(report.fix.description)}{''.join(edits)}")
     body = "".join(el.element("div", section, "margin:6px 0") for section in sections if section)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpukit.notebook.guard import guarded
+from gpukit.guard import guarded
 from gpukit.notebook.lab.rows import row_of
 from gpukit.notebook.session import Session
 from gpukit.placement.looking import class_attribute

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from gpukit.notebook.guard import guarded
+from gpukit.guard import guarded
 from gpukit.notebook.lab.rows import LIMITS, Row, children_of, row_of
 from gpukit.placement.tree import Tree, tree_of
 

@@ -11,8 +11,8 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import ExecutionResult
 
+from gpukit.guard import guarded
 from gpukit.notebook import session as sessions
-from gpukit.notebook.guard import guarded
 from gpukit.notebook.lab import badges, hardware, problems
 from gpukit.notebook.lab.inventory import Inventory
 from gpukit.placement.naming import variables

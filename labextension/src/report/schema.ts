@@ -30,6 +30,14 @@ export interface ISide {
   origin: IPlace | null;
 }
 
+export interface IFix {
+  description: string;
+  edits: IEdit[];
+  /** A report that does not say is for review. */
+  isSafe: boolean;
+  consequence: string | null;
+}
+
 export interface IReport {
   kind: string;
   severity: 'error' | 'warning';
@@ -38,7 +46,7 @@ export interface IReport {
   culprits: ISide[];
   counterpart: ISide | null;
   notes: string[];
-  fix: { description: string; edits: IEdit[] } | null;
+  fix: IFix | null;
 }
 
 export function readReport(data: unknown): { report?: IReport; trouble?: string } {
@@ -151,6 +159,11 @@ function report(value: unknown): IReport {
     culprits: list(side, data.culprits),
     counterpart: optional(side, data.counterpart),
     notes: list(text, data.notes),
-    fix: fix && { description: text(fix.description), edits: list(edit, fix.edits) }
+    fix: fix && {
+      description: text(fix.description),
+      edits: list(edit, fix.edits),
+      isSafe: fix.safety === 'safe',
+      consequence: optional(text, fix.consequence)
+    }
   };
 }

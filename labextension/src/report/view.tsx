@@ -7,7 +7,7 @@ import { Stamps } from '../kernel/protocol';
 import { ISurroundings } from '../notebook/surroundings';
 import { Actions } from './actions';
 import { Diff } from './diff';
-import { IEdit, IPlace, IReport, ISide, ISite, labelOf } from './schema';
+import { IEdit, IFix, IPlace, IReport, ISide, ISite, labelOf } from './schema';
 
 const SHOWN_CULPRITS = 4;
 const SHOWN_EDITS = 4;
@@ -70,6 +70,7 @@ export function ReportView({ report, stamps, trusted, surroundings }: IProps): J
           <div>
             <strong>Fix:</strong> <Prose text={fix.description} />
           </div>
+          {fix.edits.length > 0 && <Verdict fix={fix} />}
           {diffs(fix.edits.slice(0, SHOWN_EDITS))}
           {fix.edits.length > SHOWN_EDITS && (
             <details>
@@ -98,6 +99,21 @@ export function Unreadable({ trouble, plain }: { trouble: string; plain: unknown
         <div className="gpukit-Report-plain">{plain.split('\n').map(printable).join('\n')}</div>
       )}
       <div className="gpukit-quiet">{trouble}</div>
+    </div>
+  );
+}
+
+function Verdict({ fix }: { fix: IFix }): JSX.Element {
+  return fix.isSafe ? (
+    <div className="gpukit-Report-verdict gpukit-quiet" data-safety="safe">
+      <strong>Safe:</strong> This changes where things are, not what is computed.
+    </div>
+  ) : (
+    <div className="gpukit-Report-verdict gpukit-Odd" data-safety="review">
+      <Icon icon={warningIcon} />
+      <span>
+        <strong>Review first:</strong> <Prose text={fix.consequence ?? 'This may change what is computed.'} />
+      </span>
     </div>
   );
 }
