@@ -1,16 +1,18 @@
 """From an exception to a report: which variable is misplaced, how it got there, and what to change.
 
-`symptoms` sorts the error; `scopes`, `bindings` and `values` read the code and its objects; `trail` follows a value
-back; a module of `causes` names the cause; `moves` and `spelling` write the edit. Nothing here imports torch until
-the user has.
+`dispatch` asks the `causes`, which read the `evidence` and take their edits from `fixes`. Nothing here imports torch
+until the user has.
 """
 
 import sys
 from collections.abc import Mapping
+from itertools import islice
 from types import FrameType, TracebackType
 from typing import Any
 
 from gpukit.report import Report
+
+_MOST_ERRORS = 64
 
 
 def explain(error: BaseException | None = None) -> Report | None:
@@ -24,17 +26,17 @@ def explain(error: BaseException | None = None) -> Report | None:
         raise TypeError(f"explain() takes an exception, not {type(error).__name__}")
     if "torch" not in sys.modules:
         return None
-    from gpukit.diagnosis.symptoms import diagnose
+    from gpukit.diagnosis.dispatch import failed
 
-    # Frameworks raise their own errors `from` PyTorch's.
-    traceback = None
-    for _ in range(8):
-        if error is None:
-            break
-        traceback = _joined(traceback, error.__traceback__)
-        if report := diagnose(error, traceback):
-            return report
-        error = error.__cause__
+    # Frameworks raise their own errors `from` PyTorch's, and task groups gather them.
+    pending: list[tuple[BaseException | None, TracebackType | None]] = [(error, None)]
+    for each, outer in islice(pending, _MOST_ERRORS):
+        if each is not None:
+            traceback = _joined(outer, each.__traceback__)
+            if report := failed(each, traceback):
+                return report
+            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            pending += [(inner, traceback) for inner in (*members, each.__cause__)]
     return None
 
 
@@ -59,6 +61,6 @@ def silent_mistakes(
     """
     if "torch" not in sys.modules:
         return []
-    from gpukit.diagnosis.silent import find
+    from gpukit.diagnosis.dispatch import finished
 
-    return find(namespace, everything, frame)
+    return finished(namespace, everything, frame)

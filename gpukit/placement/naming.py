@@ -26,13 +26,19 @@ def variables_in_sight(frame: FrameType) -> dict[str, Any]:
     """The notebook's variables, or outside IPython the caller's globals; and the caller's locals."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     found = variables(shell.user_ns, shell.user_ns_hidden) if shell else variables(frame.f_globals)
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        snapshot = frame.f_locals
-        found |= variables(snapshot)
-        # Before Python 3.13 the frame keeps this copy, which would outlive a later `del`. It is left alone if the
-        # user holds it too, through `locals()`.
-        if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
-            snapshot.clear()
+    return found | variables(locals_of(frame))
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's variables; none for a top level."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 the frame keeps that snapshot, which would outlive a later `del`. It is left alone if the
+    # user holds it too, through `locals()`.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
     return found
 
 

@@ -32,6 +32,7 @@ def unit_of(code: CodeType, record: Record) -> Unit | None:
     if filename.startswith(_TIMED):
         wanted = "" if code.co_name.startswith("<") or code.co_name == "inner" else f"def {code.co_name}"
         return next((cell for cell in reversed(record.cells()) if "%time" in cell.text and wanted in cell.text), None)
+    linecache.checkcache(filename)  # `%autoreload` may have compiled it anew
     text = "".join(linecache.getlines(filename))
     if not text or len(text) > MAX_FILE_CHARACTERS:
         return None

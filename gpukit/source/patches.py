@@ -3,7 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpukit.report import Edit
 from gpukit.source.magics import parse
@@ -14,12 +14,14 @@ _ATOMS = ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.List | ast.Di
 
 @dataclass(frozen=True)
 class Patch:
-    """Replace `unit.text[start:stop]` with `text`."""
+    """Replace `unit.text[start:stop]` with `text`. It is safe, or else `consequence` says what it changes."""
 
     unit: Unit
     start: int
     stop: int
     text: str
+    is_safe: bool = field(default=False, compare=False)
+    consequence: str = field(default="", compare=False)
 
 
 def replace(unit: Unit, node: ast.AST, text: str) -> Patch:

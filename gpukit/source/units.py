@@ -1,10 +1,12 @@
 """One cell or file, with its tree and the indexes that make looking things up in it cheap."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from gpukit.report import Place
@@ -12,6 +14,8 @@ from gpukit.source.magics import parse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Position = tuple[int, int]
+
+_STRING_OR_COMMENT = re.compile(r"""(?s)("{3}|'{3}|["'])(?:\\.|(?!\1).)*\1|#[^\n]*""")
 
 
 def start(node: ast.AST) -> Position:
@@ -74,6 +78,20 @@ class Unit:
         return parse(self.text)
 
     @cached_property
+    def code(self) -> str:
+        """The text without its comments and docstrings, for searches that words in those must not sway."""
+        prose = (node for node in self.index.parents if isinstance(node, ast.Expr))
+        lines = list(self.lines)
+        for node in (each for each in prose if isinstance(getattr(each.value, "value", None), str)):
+            if not lines[node.lineno - 1][: node.col_offset].strip():
+                lines[node.lineno - 1 : node.end_lineno] = [""] * (end(node)[0] - node.lineno + 1)
+        return _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else found[0], "\n".join(lines))
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        return [0, *accumulate(len(line) + 1 for line in self.lines)]
+
+    @cached_property
     def index(self) -> Index:
         index = Index()
         pending: list[ast.AST] = [self.tree]
@@ -124,7 +142,7 @@ class Unit:
 
     def offset(self, position: Position) -> int:
         """The index of a position in the text."""
-        return sum(len(line) + 1 for line in self.lines[: position[0] - 1]) + self.column(position)
+        return self._offsets[position[0] - 1] + self.column(position)
 
     def source(self, node: ast.AST) -> str:
         """A node as it was typed."""

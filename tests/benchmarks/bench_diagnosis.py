@@ -85,7 +85,7 @@ def report_time(shell, size, setup, failing):
 
 def main():
     torch.set_num_threads(1)
-    print(f"importing the diagnosis, once: {timed(lambda: __import__('gpukit.diagnosis.symptoms')):.0f} ms")
+    print(f"importing the diagnosis, once: {timed(lambda: __import__('gpukit.diagnosis.dispatch')):.0f} ms")
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     shell.showtraceback = shell.display_pub.publish = shell._format_exception_for_storage = lambda *_, **__: None
     shell.run_cell(

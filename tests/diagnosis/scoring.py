@@ -25,7 +25,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import gpukit
-from gpukit.diagnosis import explain, silent_mistakes, symptoms
+from gpukit.diagnosis import dispatch, explain, silent_mistakes
 from gpukit.notebook import recorder
 from gpukit.simulator.legacy import clear_default_device
 
@@ -119,8 +119,8 @@ def run(shell, cells, gpus=1):
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(setattr, symptoms, "STRICT", False)
-        symptoms.STRICT = True
+        stack.callback(setattr, dispatch, "STRICT", False)
+        dispatch.STRICT = True
         if gpus and not HAS_CUDA:
             stack.enter_context(gpukit.simulate(gpus=gpus))
         if any("set_default_device" in cell for cell in cells):

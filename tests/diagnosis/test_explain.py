@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import gpukit
-from gpukit.diagnosis import explain, mismatch, silent_mistakes
+from gpukit.diagnosis import dispatch, explain, silent_mistakes
 from gpukit.notebook import recorder, session
 from tests.diagnosis.scoring import PRELUDE
 
@@ -137,7 +137,7 @@ def test_an_error_without_source_gets_the_general_report(gpu):
 
 
 def test_a_fault_in_a_cause_leaves_the_general_report(run, monkeypatch):
-    monkeypatch.setattr(mismatch, "_CAUSES", (lambda clash: 1 / 0,))
+    monkeypatch.setattr(dispatch, "_first", lambda *_: 1 / 0)
     report = run("torch.ones(2).cuda() + torch.ones(2)")
     assert (report.kind, report.site.line) == ("device-mismatch", 1)
 

@@ -24,7 +24,7 @@ KNOWN_GAPS = {
     "g(1); torch.cuda.set_rng_state(torch.get_rng_state())": "a simulated generator's state is a CPU generator's",
     "torch.set_rng_state(torch.cuda.get_rng_state())": "a simulated generator's state is a CPU generator's",
     "r = torch.Generator('cuda').manual_seed(1); r.": "a simulated generator has no offset",
-    "y = F.adaptive_avg_pool2d(": "determinism is minded only if it is on in the forward pass too",
+    "(True); y.sum().backward()": "determinism is minded only if it is on in the forward pass too",
     "m = nn.LSTM(2, 4).cuda(); torch.func.grad": "cuDNN's failure under torch.func is not reproduced",
     "x = g(1, 2, 4, 8).half(); F.scaled_dot_product_attention(x, x, x, g(": "attention's kernels are not told apart",
     "x = g(1, 2, 4, 8).float()\nwith sdpa_kernel(SDPBackend.FLASH": "attention's kernels are not told apart",

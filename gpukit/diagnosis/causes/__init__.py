@@ -1,1 +1,1 @@
-"""One module for each family of causes. Each cause returns a `Finding`, or None if it does not apply."""
+"""One file to a kind of report. None imports another, and `dispatch` finds them all by itself."""

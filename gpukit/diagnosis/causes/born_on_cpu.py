@@ -1,0 +1,30 @@
+"""A factory, such as `torch.zeros`, that was given no device."""
+
+import ast
+
+from gpukit.diagnosis.cause import Finding, clash_cause
+from gpukit.diagnosis.evidence import values
+from gpukit.diagnosis.evidence import vocabulary as words
+from gpukit.diagnosis.evidence.clash import Clash
+from gpukit.diagnosis.evidence.culprits import origin
+from gpukit.diagnosis.evidence.scopes import Expr
+from gpukit.diagnosis.evidence.values import value
+from gpukit.diagnosis.remedies import birthplace, move_tensor
+from gpukit.source.units import called_name
+
+_FROM_DATA = ("tensor", "as_tensor", "from_numpy", "asarray")
+
+
+@clash_cause("born-on-cpu", rank=42)
+def born_on_cpu(clash: Clash) -> Finding | None:
+    made = origin(birthplace(clash))
+    if not values.is_factory(made) or called_name(made.node) in _FROM_DATA:
+        return None
+    return move_tensor(clash) if called_name(made.node) not in words.LEGACY_TYPES or _is_sized(made) else None
+
+
+def _is_sized(call: Expr) -> bool:
+    """`torch.FloatTensor(2, 3)` makes a new tensor, where `torch.FloatTensor(rows)` converts data."""
+    given = values.arguments(call)
+    is_shape = any(getattr(node, "attr", "") in ("size", "shape") for node in ast.walk(call.node))
+    return is_shape or len(given) > 1 or any(type(value(each)) is int for each in given)

@@ -1,0 +1,25 @@
+"""Code that asks for CUDA where there is none."""
+
+from gpukit.diagnosis.cause import Finding, Symptom, cause
+from gpukit.diagnosis.evidence.facts import Evidence
+from gpukit.diagnosis.evidence.requests import has_gpu
+from gpukit.diagnosis.remedies import missing_gpu
+from gpukit.diagnosis.wording import SIMULATE
+
+
+@cause(
+    "no-cuda",
+    Symptom(
+        Exception,
+        r"not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available"
+        r"|torch\.cuda\.\w+ not available|Cannot initialize CUDA without",
+    ),
+    general=("CUDA is not available on this machine.", "use the CPU, or call `gpukit.simulate()` first."),
+)
+def no_cuda(evidence: Evidence) -> Finding:
+    is_built = "not compiled" not in evidence.message
+    reason = "PyTorch finds no NVIDIA GPU or driver." if is_built else "This build of PyTorch has no CUDA in it."
+    reason += " If there should be a GPU, `gpukit doctor` says why it is not found."
+    if has_gpu("mps"):
+        reason = "Macs have no CUDA. PyTorch calls this one's own GPU `mps`."
+    return missing_gpu(evidence.site, "cuda", [reason, SIMULATE])

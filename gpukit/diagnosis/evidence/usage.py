@@ -1,0 +1,231 @@
+"""What else the code does with a value, which decides how far back a move can safely go."""
+
+import ast
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+
+from gpukit.diagnosis.evidence import live, values
+from gpukit.diagnosis.evidence import vocabulary as words
+from gpukit.diagnosis.evidence.bindings import Binding, uses
+from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr
+from gpukit.diagnosis.evidence.values import value
+from gpukit.placement.looking import is_a
+from gpukit.source.units import Function, called_name, holds, start
+
+_DEPTH = 3
+_CTC = torch.nn.functional.ctc_loss
+
+
+def chain(use: Expr) -> Iterator[Expr]:
+    """`x`, `x[0]`, `x[0].float` and `x[0].float()`, for the `x` in the last."""
+    while True:
+        yield use
+        parent = use.parent
+        is_base = isinstance(parent, ast.Attribute | ast.Subscript) and parent.value is use.node
+        is_method = isinstance(parent, ast.Call) and parent.func is use.node and isinstance(use.node, ast.Attribute)
+        if parent is None or not (is_base or is_method):
+            return
+        use = use.at(parent)
+
+
+def consumer(use: Expr) -> Expr | None:
+    """The call that takes an expression as an argument."""
+    for parent in use.unit.ancestors(use.node):
+        if isinstance(parent, ast.Call):
+            return None if parent.func is use.node else use.at(parent)
+        if not isinstance(parent, ast.keyword | ast.Starred | ast.List | ast.Tuple):
+            break
+    return None
+
+
+def reads_on_host(call: Expr) -> bool:
+    """Whether a call belongs to NumPy, or to a library that reads tensors through it."""
+    function, owner = values.callee(call), values.receiver(call)
+    while owner and isinstance(owner.node, ast.Attribute | ast.Subscript) and value(owner) is live.UNKNOWN:
+        owner = owner.at(owner.node.value)
+    homes = [live.package(function), live.package(value(owner)) if owner else ""]
+    return any(home.partition(".")[0] in words.HOST_PACKAGES for home in homes)
+
+
+def passed_on(use: Expr) -> list[Expr] | None:
+    """Where the user's function, to which this is an argument, reads it. None if that is not known."""
+    call = consumer(use)
+    scope = values.entered(call) if call else None
+    names = [name for name, given in scope.arguments.items() if given.node is use.node] if scope else []
+    if scope is None or scope.function is None or not names:
+        return None
+    readings = (each for name in names for each in scope.unit.index.names[name] if holds(scope.function, each))
+    return [Expr(each, scope) for each in readings]
+
+
+def needs_host(use: Expr, depth: int = 0) -> bool:
+    """Whether this use would break if its tensor were on a GPU."""
+    links = list(chain(use))
+    for link in links:
+        name = getattr(link.node, "attr", "") if link is not use else ""
+        if name in words.DESCRIBING or name == "cpu":
+            return False
+        if name in ("numpy", "pin_memory"):
+            return True
+    call = consumer(links[-1])
+    if call is None:
+        return False
+    if called_name(call.node) == "pack_padded_sequence":
+        return links[-1] != values.arguments(call)[0]
+    if reads_on_host(call) or called_name(call.node) in ("TensorDataset", "DataLoader"):
+        return True
+    return depth < _DEPTH and any(needs_host(each, depth + 1) for each in passed_on(links[-1]) or ())
+
+
+def is_ctc_length(use: Expr) -> bool:
+    """CTC's loss takes its lengths, which are its last two operands, on any device."""
+    call = consumer(use)
+    is_ctc = call is not None and (values.callee(call) is _CTC or is_a(values.callee(call), torch.nn.CTCLoss))
+    return is_ctc and call is not None and use not in values.arguments(call)[:2]
+
+
+def lacks_gradients(use: Expr) -> bool:
+    """Whether an expression runs under `no_grad` or `inference_mode`, in its function or in one that calls it."""
+    at: Expr | None = use
+    while at:
+        for around in at.unit.ancestors(at.node):
+            switches = [each.context_expr for each in getattr(around, "items", ())]
+            for node in [*switches, *getattr(around, "decorator_list", ())]:
+                found = value(at.at(getattr(node, "func", node)))
+                if found is torch.no_grad or found is torch.inference_mode:
+                    return True
+        at = at.scope.caller
+    return False
+
+
+def is_harmless(use: Expr) -> bool:
+    """Whether this use works the same on any device, and passes no tensor on."""
+    links = list(chain(use))
+    for link in links[1:]:
+        node = link.node
+        if isinstance(node, ast.Attribute) and (node.attr in words.DESCRIBING or node.attr in words.MOVES):
+            return True
+        given = values.arguments(link) if isinstance(node, ast.Call) else []
+        if not all(live.is_plain(value(each)) for each in given) and called_name(node) not in words.MOVES:
+            return False
+    last, call = links[-1], consumer(links[-1])
+    if isinstance(last.parent, ast.Assign) and last.node in last.parent.targets:
+        # Assigning to a slice copies across devices; assigning through a tensor index does not.
+        is_sliced = isinstance(last.node, ast.Subscript) and not values.devices(last.at(last.node.slice))
+        return is_sliced or live.is_plain(value(last.at(last.parent.value)))
+    if call:
+        return called_name(call.node) in words.NUMERIC or live.package(values.callee(call)) == "torch.nn.init"
+    if isinstance(last.parent, ast.List | ast.Tuple) and isinstance(
+        holder := last.unit.parent(last.parent), ast.Assign
+    ):
+        # It is only put in a list, and nothing has used the list yet.
+        names = [Binding("other", last.at(each)) for each in holder.targets if isinstance(each, ast.Name)]
+        return bool(names) and not any(ran(each) or needs_host(each) for name in names for each in uses(name))
+    return isinstance(last.parent, ast.Expr | ast.FormattedValue)
+
+
+def runs_model(use: Expr, depth: int = 0) -> bool:
+    """Whether a module is called here, or handed to the user's code, which calls it."""
+    links = list(chain(use))
+    for link in links:
+        if isinstance(link.parent, ast.Call) and link.parent.func is link.node:
+            call = link.at(link.parent)
+            if live.is_model(value(link)) or (values.entered(call) and values.arguments(call)):
+                return True
+    call_around = consumer(use)
+    if call_around is None or is_a(values.callee(call_around), type):
+        return False
+    if values.entered(call_around) is None:
+        return called_name(call_around.node) in words.RUNNERS
+    readings = passed_on(use)
+    return readings is None or depth >= _DEPTH or any(runs_model(each, depth + 1) for each in readings)
+
+
+def adds_layer(use: Expr) -> bool:
+    """Whether a module is given a new part here, which a move before this line would miss."""
+    last = list(chain(use))[-1]
+    if isinstance(getattr(last.node, "ctx", None), ast.Store) and isinstance(last.parent, ast.Assign):
+        return not live.is_plain(value(last.at(last.parent.value)))
+    return called_name(last.node) in ("add_module", "append", "insert", "register_buffer", "register_parameter")
+
+
+def ran(use: Expr) -> bool:
+    """`has_run`, where a function that is not on the stack counts as run if a call of it has."""
+    scope, program = use.scope, use.program
+    if scope.function is None or scope.now or scope.caller:
+        return program.has_run(use)
+    runs = list(program.runs(use.unit, scope.globals, use.node))
+    if runs[0].scope.caller is None:
+        return scope.name in ("", "forward") or scope.name.startswith("__")
+    return any(map(program.has_run, runs))
+
+
+def is_mutated(use: Expr) -> bool:
+    """Whether the tensor is changed in place here, so that a moved copy would swallow the change."""
+    for link in chain(use):
+        node, parent = link.node, link.parent
+        if isinstance(getattr(node, "ctx", None), ast.Store) or getattr(parent, "arg", None) == "out":
+            return True
+        if link is not use and isinstance(node, ast.Attribute) and node.attr.endswith("_"):
+            return True
+    return False
+
+
+def is_changed(binding: Binding, after: Expr) -> bool:
+    """Whether a variable's tensor, or an attribute's, is changed in place after an expression, or in a function."""
+    made, program = binding.target, after.program
+    if isinstance(made.node, ast.Attribute):
+        named = (
+            run
+            for unit, variables in program.mentioning(rf"\.{made.node.attr}\b", made.scope)
+            for node in unit.index.attributes.get(made.node.attr, ())
+            for run in islice(program.runs(unit, variables, node), 1)
+        )
+        readings = [each for each in named if not isinstance(each.parent, ast.Assign) or each.parent.value is each.node]
+    else:
+        readings = list(islice(uses(binding, updates=True), SEARCHED_CELLS))
+
+    def is_later(use: Expr) -> bool:
+        if use.scope.function is not after.scope.function:
+            return use.scope.function is not None or program.moment(use) > program.moment(after)
+        return (
+            start(use.node) > start(after.node)
+            if use.unit is after.unit
+            else program.moment(use) > program.moment(after)
+        )
+
+    return any(
+        is_later(each) and (is_mutated(each) or any(map(is_mutated, passed_on(each) or ()))) for each in readings
+    )
+
+
+def outer_statement(use: Expr, made: Expr | None = None) -> ast.stmt:
+    """The largest statement around a use that does not also hold `made`: where to put a line that runs once."""
+    found = use.statement
+    for ancestor in use.unit.ancestors(found):
+        is_shared = made is not None and made.unit is use.unit and holds(ancestor, made.node)
+        if isinstance(ancestor, Function | ast.Module | ast.ClassDef) or is_shared:
+            break
+        if isinstance(ancestor, ast.stmt):
+            found = ancestor
+    return found
+
+
+def block_of(expr: Expr) -> list[ast.stmt]:
+    """The statements beside an expression's own."""
+    statement = expr.statement
+    blocks = (getattr(expr.unit.parent(statement), name, None) for name in ("body", "orelse", "finalbody"))
+    return next((block for block in blocks if isinstance(block, list) and statement in block), [statement])
+
+
+def is_training(site: Expr) -> bool:
+    """Whether the failing code goes on to a backward pass."""
+    for running in site.program.running():
+        around = running.scope.function or running.unit.tree
+        if any(
+            holds(around, call) or not running.scope.function for call in running.unit.index.calls.get("backward", ())
+        ):
+            return True
+    return False

@@ -1,0 +1,51 @@
+"""What the names in PyTorch's and Python's interfaces mean for devices."""
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Functions that make a tensor from no tensor, and take `device=`.
+FACTORIES = _words(
+    "tensor as_tensor asarray zeros ones empty full eye arange range linspace logspace rand randn randint randperm "
+    "scalar_tensor tril_indices triu_indices hann_window hamming_window blackman_window bartlett_window kaiser_window "
+    "sparse_coo_tensor sparse_csr_tensor empty_strided fft_fftfreq fft_rfftfreq fftfreq rfftfreq "
+    "generate_square_subsequent_mask"
+)
+# These can only make CPU tensors.
+HOST_FACTORIES = _words("from_numpy frombuffer")
+# The old tensor types, each with the method and the dtype that replace it.
+LEGACY_TYPES = {
+    "Tensor": ("float", "float32"),
+    "FloatTensor": ("float", "float32"),
+    "DoubleTensor": ("double", "float64"),
+    "HalfTensor": ("half", "float16"),
+    "BFloat16Tensor": ("bfloat16", "bfloat16"),
+    "LongTensor": ("long", "long"),
+    "IntTensor": ("int", "int32"),
+    "ShortTensor": ("short", "int16"),
+    "ByteTensor": ("byte", "uint8"),
+    "CharTensor": ("char", "int8"),
+    "BoolTensor": ("bool", "bool"),
+}
+MOVES = _words("to cuda cpu type type_as")
+# Tensor methods and attributes whose result is no tensor, and which work on any device.
+DESCRIBING = _words(
+    "item tolist size dim numel nelement ndimension element_size stride shape ndim dtype device is_cuda "
+    "requires_grad is_leaf is_floating_point get_device is_contiguous"
+)
+REDUCTIONS = _words("sum mean max min norm std var prod any all argmax argmin median")
+# Module methods that return the module itself.
+CHAINING = _words("to cuda cpu eval train float double half bfloat16 requires_grad_ apply share_memory")
+# Python functions whose result has the items of their first argument.
+SAME_ITEMS = _words("list tuple iter reversed sorted tqdm cycle islice deque")
+NUMERIC = _words("len int float bool str round range isinstance print hasattr type repr format")
+# Packages that read tensors through NumPy.
+HOST_PACKAGES = ("numpy", "matplotlib", "sklearn", "scipy", "pandas", "seaborn", "PIL", "cv2", "plotly")
+# Functions and methods whose result may share its memory with their first operand.
+VIEWS = _words(
+    "view view_as reshape t transpose permute squeeze unsqueeze flatten expand expand_as narrow select detach "
+    "contiguous float double half long int from_numpy as_tensor asarray"
+)
+# Library functions that run the module which they are given.
+RUNNERS = _words("trace export summary odeint fit validate test predict")

@@ -1,0 +1,82 @@
+"""Put a leaf's move before the point at which it starts to need gradients, so that it stays a leaf.
+
+Where devices are ignored a move returns the leaf itself, so this is what the program would compute.
+"""
+
+import ast
+from collections.abc import Sequence
+
+from gpukit.diagnosis.evidence import live, usage, values
+from gpukit.diagnosis.evidence import vocabulary as words
+from gpukit.diagnosis.evidence.bindings import bindings
+from gpukit.diagnosis.evidence.leaves import leaf_behind
+from gpukit.diagnosis.evidence.moves import the_move
+from gpukit.diagnosis.evidence.scopes import Expr
+from gpukit.diagnosis.fixes.moving import created_on, moved_here
+from gpukit.diagnosis.fixes.safety import review, safe
+from gpukit.diagnosis.fixes.spelling import Target
+from gpukit.placement.parts import is_optimizer
+from gpukit.source import patches
+from gpukit.source.patches import Patch
+from gpukit.source.units import called_name, keyword
+
+
+def leaf_on_device(move: Expr, moved: Expr, name: str) -> list[Patch]:
+    assert isinstance(move.node, ast.Call)
+    given = values.device_argument(move)
+    method = move.text[move.text.rindex(f".{called_name(move.node)}(") :]
+    to = Target(given.text if given and called_name(move.node) == "to" else '"cuda"', method=method)
+    is_whole = getattr(move.parent, "attr", None) is None
+    if len(move.node.args) > 1 or keyword(move.node, "dtype") or not is_whole:
+        return []
+    removed = patches.drop_method(move.unit, move.node)
+    if isinstance(moved.node, ast.Name | ast.Attribute):
+        earlier = next(bindings(moved.text, moved), None) if isinstance(moved.node, ast.Name) else None
+        if earlier is None:
+            return []
+        made = earlier.source if earlier.how == "assignment" and not earlier.path else None
+        names = [each.id for each in ast.walk(given.node) if isinstance(each, ast.Name)] if given else []
+        is_early = made is not None and not all(next(bindings(each, made), None) for each in names)
+        if made is None or is_early or not _makes_leaf(made):
+            # A new leaf will do, unless an optimizer holds the old one.
+            optimizers = filter(is_optimizer, list(move.scope.globals.values()))
+            is_held = any(live.device(one) == live.CPU for each in optimizers for one in live.optimized(each))
+            changes = patches.append(move.unit, move.node, ".detach().requires_grad_()")
+            return (
+                []
+                if is_held
+                else review(changes, "The gradient then goes to the moved tensor, and no longer to the original.")
+            )
+        is_rebinding = getattr(move.statement, "value", None) is move.node and moved.text == name
+        moved, removed = made, patches.delete(move.unit, move.statement) if is_rebinding else removed
+    node, called = moved.node, called_name(moved.node)
+    if not isinstance(node, ast.Call):
+        return []
+    if called in words.FACTORIES and values.is_factory(moved):
+        return safe([*patches.set_keyword(moved.unit, node, "device", to.text), removed])
+    data = values.receiver(moved) if called == "requires_grad_" else next(iter(values.arguments(moved)), None)
+    if data is None or called not in ("Parameter", "Variable", "requires_grad_"):
+        return []
+    inside = created_on(data, to) if values.is_factory(data) else moved_here(data, to)
+    return safe([*inside, removed]) if inside else []
+
+
+def _makes_leaf(made: Expr) -> bool:
+    calls = [node for node in ast.walk(made.node) if isinstance(node, ast.Call)]
+    return any(called_name(call) in ("Parameter", "requires_grad_") or keyword(call, "requires_grad") for call in calls)
+
+
+def with_sibling_leaves(move: Expr, changes: Sequence[Patch]) -> list[Patch]:
+    """The same fix for the other leaves that are made and moved in the same block."""
+    found = list(changes)
+    for statement in (each for each in usage.block_of(move) if changes and isinstance(each, ast.Assign)):
+        other, name = the_move(move.at(statement.value)), move.at(statement.targets[0]).text
+        moved = values.receiver(other) if other and other != move else None
+        if other and moved and (leaf_behind(move.scope.globals.get(name)) is not None or _makes_leaf(moved)):
+            found += leaf_on_device(other, moved, name)
+    return found
+
+
+def data_moved(target: Expr, moved: Expr) -> list[Patch]:
+    """`p.data = p.data.to(...)` moves a parameter in place."""
+    return safe([*patches.append(target.unit, target.node, ".data"), *patches.append(moved.unit, moved.node, ".data")])

@@ -1,0 +1,215 @@
+"""Edits that change only where a value is. Whoever stores a moved copy asks `is_aliased` first."""
+
+import ast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gpukit.diagnosis.evidence import live, usage, values
+from gpukit.diagnosis.evidence import vocabulary as words
+from gpukit.diagnosis.evidence.bindings import Binding, bindings, is_local
+from gpukit.diagnosis.evidence.live import ANY, CPU, UNKNOWN, is_data, is_model
+from gpukit.diagnosis.evidence.models import contents
+from gpukit.diagnosis.evidence.scopes import Expr
+from gpukit.diagnosis.evidence.values import devices, unchained, value
+from gpukit.diagnosis.fixes.safety import review, safe
+from gpukit.diagnosis.fixes.spelling import Target, target, torch_name
+from gpukit.placement.looking import class_attribute
+from gpukit.source import patches
+from gpukit.source.patches import Patch
+from gpukit.source.units import called_name, keyword
+
+
+def created_on(factory: Expr, to: Target) -> list[Patch]:
+    """Make a factory put its tensor on a device."""
+    unit, node = factory.unit, factory.node
+    assert isinstance(node, ast.Call)
+    if is_aliased(factory):
+        return []
+    if called_name(node) in words.FACTORIES and not keyword(node, "generator") and not keyword(node, "pin_memory"):
+        return safe(patches.set_keyword(unit, node, "device", to.text)) if all(k.arg for k in node.keywords) else []
+    return [] if keyword(node, "requires_grad") else safe(patches.append(unit, node, to.move))
+
+
+def is_aliased(expr: Expr, stored: Binding | None = None) -> bool:
+    """Whether an expression shares its memory with a variable, and one of the two is changed in place later."""
+    return any(
+        usage.is_changed(each, expr) for shared in _sharers(expr) for each in (shared, stored) if each is not None
+    )
+
+
+def _sharers(expr: Expr, depth: int = 0) -> Iterator[Binding]:
+    node = expr.node
+    if isinstance(node, ast.Call) and called_name(node) in words.VIEWS:
+        is_function = live.package(values.callee(expr)).startswith("torch") and not live.is_data(
+            value(values.receiver(expr) or expr)
+        )
+        inner = (
+            next(iter(values.arguments(expr)), None)
+            if is_function or not values.receiver(expr)
+            else values.receiver(expr)
+        )
+        yield from _sharers(inner, depth) if inner else ()
+    elif isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("data", "T")):
+        yield from _sharers(expr.at(node.value), depth)
+    elif isinstance(node, ast.Attribute):
+        yield Binding("other", expr)
+    elif isinstance(node, ast.Name) and not is_model(value(expr)) and (made := next(bindings(node.id, expr), None)):
+        yield made
+        if made.source and made.how != "loop" and depth < 4:
+            yield from _sharers(made.source, depth + 1)
+
+
+def can_move(held: Any) -> bool:
+    """Whether a value has a `.to()`."""
+    return is_data(held) or is_model(held) or class_attribute(type(held), "to") is not None
+
+
+def moved_text(name: str, held: Any, to: Target) -> str | None:
+    """An expression for a tensor or a flat container of them, moved_text."""
+    if can_move(held):
+        return name + to.move
+    items = list((live.entries(held) or {}).values())
+    if not any(map(is_data, items)) or any(live.entries(each) and not live.is_plain(each) for each in items):
+        return None
+    one, key = ("v", "k") if name not in ("v", "k") and not to.text.startswith(("v.", "k.")) else ("item", "key")
+    each = one + to.move
+    if not all(map(is_data, items)):
+        each += f' if hasattr({one}, "to") else {one}'
+    if type(held) is dict:
+        return f"{{{key}: {each} for {key}, {one} in {name}.items()}}"
+    forms: dict[type, str] = {list: "[{}]", live.Many: "[{}]", tuple: "tuple({})"}
+    return forms[type(held)].format(f"{each} for {one} in {name}") if type(held) in forms else None
+
+
+def moved_here(expr: Expr, to: Target, held: Any = UNKNOWN) -> list[Patch]:
+    """Move a tensor, a module or a flat container of tensors in the very expression."""
+    if can_move(held) or held is UNKNOWN:
+        return safe(patches.append(expr.unit, expr.node, to.move))
+    text = moved_text(expr.text, held, to) if isinstance(expr.node, ast.Name | ast.Attribute | ast.Subscript) else None
+    return safe([patches.replace(expr.unit, expr.node, text)]) if text else []
+
+
+def rebound(at: Expr, texts: Mapping[str, str], *, after: bool = False) -> list[Patch]:
+    """Give variables their moved values, in a new line before or after a statement."""
+    insert = patches.insert_after if after else patches.insert_before
+    return safe([insert(at.unit, at.statement, f"{', '.join(texts)} = {', '.join(texts.values())}")])
+
+
+def module_moved(name: str, at: Expr, to: Target, *, after: bool = False) -> list[Patch]:
+    """Move a module in place, in a new line before or after a statement."""
+    return safe([(patches.insert_after if after else patches.insert_before)(at.unit, at.statement, name + to.move)])
+
+
+def redirected(call: Expr, to: Target) -> list[Patch]:
+    """Give a move, or a call with `device=`, another device."""
+    assert isinstance(call.node, ast.Call)
+    if (given := values.device_argument(call)) and called_name(call.node) != "cuda":
+        return safe([patches.replace(call.unit, given.node, to.text)])
+    blocking = keyword(call.node, "non_blocking")
+    method = f".to({to.text}, non_blocking={call.at(blocking).text})" if blocking else to.move
+    return safe([patches.drop_method(call.unit, call.node, method)])
+
+
+def dropped(call: Expr) -> list[Patch]:
+    """Leave out a call that only moves or pins, with its line if that does nothing else."""
+    assert isinstance(call.node, ast.Call)
+    statement, source = call.statement, values.receiver(call)
+    if source is None or len(call.node.args) > 1 or keyword(call.node, "dtype"):
+        return []
+    targets = [call.at(each).text for each in getattr(statement, "targets", ())]
+    is_whole = getattr(statement, "value", None) is call.node and isinstance(statement, ast.Expr | ast.Assign)
+    if is_whole and targets in ([], [source.text]) and not isinstance(source.node, ast.Call):
+        return safe([patches.delete(call.unit, statement)])
+    return safe([patches.drop_method(call.unit, call.node)])
+
+
+def kept(statement: Expr, sure: Expr) -> list[Patch]:
+    """Assign the results of a statement that is nothing but moves of tensors, none of them a leaf that trains."""
+    if not isinstance(statement.node, ast.Expr):
+        return []
+    calls = [statement.at(each) for each in getattr(statement.node.value, "elts", [statement.node.value])]
+    for call in calls:
+        moved = unchained(call)
+        is_place = isinstance(moved.node, ast.Name | ast.Attribute | ast.Subscript) and moved != call
+        is_tensor_move = values.destination(call) not in (None, CPU) and live.is_data(value(moved))
+        if not is_place or not (is_tensor_move or call == sure) or live.tensor_field(value(moved), "requires_grad"):
+            return []
+    changes = patches.surround(statement.unit, statement.node, f"{', '.join(unchained(c).text for c in calls)} = ", "")
+    if all(values.receiver(call) == unchained(call) and len(values.arguments(call)) < 2 for call in calls):
+        return safe(changes)
+    return review(changes, "The rest of that call, such as a cast, then takes effect too.")
+
+
+def called(method: Expr, *, into: str = "") -> list[Patch]:
+    """Give a `.cuda` its brackets, and with `into` keep the result."""
+    return safe(patches.surround(method.unit, method.node, f"{into} = " * bool(into), "()"))
+
+
+def placement_option(call: Expr, name: str, text: str | None) -> list[Patch]:
+    """Set an option that only says where data goes, or with None leave it out."""
+    assert isinstance(call.node, ast.Call) and name in (
+        "map_location",
+        "pin_memory",
+        "dataloader_pin_memory",
+        "device_ids",
+    )
+    return safe(
+        patches.set_keyword(call.unit, call.node, name, text)
+        if text
+        else [patches.drop_keyword(call.unit, call.node, name)]
+    )
+
+
+def device_read(at: Expr, nodes: Iterable[ast.AST], text: str) -> list[Patch]:
+    """Replace expressions that name a device."""
+    return safe(patches.replace(at.unit, node, text) for node in nodes)
+
+
+def device_passed(call: Expr, parameter: str, to: Target) -> list[Patch]:
+    assert isinstance(call.node, ast.Call)
+    return safe(patches.set_keyword(call.unit, call.node, parameter, to.text))
+
+
+def cast_in_place(call: Expr, method: str) -> list[Patch]:
+    """Replace `.type(SomeTensor)` by the cast that it implies."""
+    assert isinstance(call.node, ast.Call)
+    return safe([patches.drop_method(call.unit, call.node, method)])
+
+
+def state_reloaded(name: str, after: Expr) -> list[Patch]:
+    """Loading an optimizer's own state puts that beside the parameters, and changes no value."""
+    return safe([patches.insert_after(after.unit, after.statement, f"{name}.load_state_dict({name}.state_dict())")])
+
+
+def to_host(expr: Expr, held: Any = UNKNOWN, *, detach: bool = False, then: str = "") -> list[Patch]:
+    """Bring a tensor, or a flat container of them, to the CPU where it is used."""
+    held = value(expr) if held is UNKNOWN else held
+    if isinstance(expr.node, ast.List | ast.Tuple):
+        items = [expr.at(each) for each in expr.node.elts]
+        return [patch for each in items if devices(each) - {CPU} for patch in to_host(each, detach=detach)]
+    if isinstance(expr.node, ast.ListComp):
+        return to_host(expr.at(expr.node.elt), live.item(held, ANY), detach=detach)
+    changes = moved_here(expr, Target('"cpu"', method=".detach()" * detach + ".cpu()" + then), held)
+    return review(changes, "It is also detached, so no gradient flows back through this copy.") if detach else changes
+
+
+def array_beside(array: Expr, tensor: Expr, device: str) -> list[Patch]:
+    """Make a tensor of a NumPy array, with the dtype that it has, on the device of the tensor that it meets."""
+    to = target(array, device, beside=tensor, neighbourly=True)
+    return safe(patches.surround(array.unit, array.node, f"{torch_name(array)}.as_tensor(", f", device={to.text})"))
+
+
+def loop_kept(loop: Expr, members: list[Expr], to: Target) -> list[Patch]:
+    """Replace a loop that moves only its own variable by an assignment to what it goes through."""
+    texts = [moved_text(each.text, value(each), to) or "" for each in members]
+    # Assigning to an outer variable inside a function would make it a new, local one.
+    can_be_set = all(
+        isinstance(each.node, ast.Attribute)
+        or (isinstance(each.node, ast.Name) and (not each.scope.function or is_local(each.text, each.scope)))
+        for each in members
+    )
+    has_leaves = any(live.tensor_field(one, "requires_grad") for each in members for one in contents(value(each)))
+    line = f"{', '.join(each.text for each in members)} = {', '.join(texts)}"
+    return (
+        safe([patches.replace(loop.unit, loop.statement, line)]) if all(texts) and can_be_set and not has_leaves else []
+    )

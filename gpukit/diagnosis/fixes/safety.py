@@ -1,0 +1,24 @@
+"""An edit is safe if the program then computes what it would if devices were ignored. Any other needs review."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from gpukit.report import Fix
+from gpukit.source.patches import Patch, to_edits
+
+
+def safe(changes: Iterable[Patch]) -> list[Patch]:
+    return [replace(each, is_safe=not each.consequence) for each in changes]
+
+
+def review(changes: Iterable[Patch], consequence: str) -> list[Patch]:
+    """Mark edits with one sentence on what they will change."""
+    return [replace(each, is_safe=False, consequence=consequence) for each in changes]
+
+
+def to_fix(advice: str, changes: Sequence[Patch]) -> Fix:
+    edits = to_edits(changes)
+    if edits and all(each.is_safe for each in changes):
+        return Fix(advice, edits, "safe")
+    consequences = dict.fromkeys(each.consequence for each in changes if edits and each.consequence)
+    return Fix(advice, edits, "review", " ".join(consequences) or None)
