@@ -4,7 +4,7 @@ import ast
 import copy
 
 from gpukit.diagnosis.cause import Finding, clash_cause
-from gpukit.diagnosis.evidence import live, usage, values
+from gpukit.diagnosis.evidence import usage
 from gpukit.diagnosis.evidence.bindings import is_local, uses
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.culprits import subject
@@ -20,10 +20,11 @@ from gpukit.diagnosis.fixes.safety import review
 from gpukit.diagnosis.fixes.spelling import imported, target
 from gpukit.diagnosis.remedies import redirect
 from gpukit.diagnosis.wording import label, short
+from gpukit.placement import looking
 from gpukit.placement.looking import is_module
 from gpukit.source import patches
 from gpukit.source.patches import Patch
-from gpukit.source.units import holds
+from gpukit.source.units import called_name, holds
 
 
 @clash_cause("moved-to-cpu", rank=30)
@@ -59,8 +60,10 @@ def _taken_back_unseen(clash: Clash, trail: Trail) -> Finding | None:
         return None
     changes = move_again(step, clash) if step.binding and isinstance(step.expr.node, ast.Name) else []
     calls = (usage.consumer(use) for use in (uses(step.binding) if step.binding else ()) if usage.ran(use))
-    if fits := [call for call in calls if call and "lightning" in live.package(values.callee(call))]:
-        note = f"Lightning puts the model back on the CPU when `{short(fits[-1].text)}` ends, in {label(fits[-1])}."
+    fits = [call for call in calls if call and called_name(call.node) in ("fit", "validate", "test", "predict")]
+    if fits and any("lightning" in looking.home(base) for base in looking.lineage(type(model))):
+        note = f"Lightning's `Trainer.{called_name(fits[-1].node)}()`, in {label(fits[-1])},"
+        note += " puts the model back on the CPU when it ends."
         return Finding(step.name, fits[-1], [note], f"move `{step.name}` to {clash.expected} afterwards.", changes)
     left = departure(clash, model)
     is_sure = left and (

@@ -10,10 +10,11 @@ from gpukit.diagnosis.evidence.live import CPU
 from gpukit.diagnosis.evidence.loaders import construction, dataset_of, failing_loader, gpu_calls
 from gpukit.diagnosis.evidence.scopes import Expr
 from gpukit.diagnosis.evidence.trail import Trail, last_named
-from gpukit.diagnosis.evidence.values import devices, value
+from gpukit.diagnosis.evidence.values import devices
 from gpukit.diagnosis.fixes.batches import unpinned
 from gpukit.diagnosis.fixes.moving import dropped, placement_option
 from gpukit.diagnosis.wording import label, short
+from gpukit.placement.looking import class_attribute
 from gpukit.source.units import called_name, keyword
 
 _WHY = "Pinning speeds up the copy from the CPU to a GPU; data that is already there does not need it."
@@ -56,8 +57,9 @@ def _loader(evidence: Evidence, loader: Any, trail: Trail) -> Finding | None:
 
 def _trainer(site: Expr, trainer: Expr) -> Finding | None:
     """Hugging Face's `Trainer` makes its own loaders, and pins by default."""
-    kind = type(live.attribute(value(trainer), "args"))
-    if not live.package(kind).startswith(("transformers", "trl")):
+    kinds = (type(live.attribute(each, "args")) for each in site.program.owners())
+    kind = next((each for each in kinds if class_attribute(each, "dataloader_pin_memory") is not None), None)
+    if kind is None:
         return None
     made = [call for call in site.program.calls(kind.__name__, site.scope) if usage.ran(call)][:1]
     return Finding(

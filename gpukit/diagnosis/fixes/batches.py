@@ -79,8 +79,11 @@ def item_by_item(call: Expr, use: Expr, to: Target) -> list[Patch]:
     ):
         text = f"{type_name(held)}(*(v{to.move} for v in {name}))"
     callers = {each.node for each in call.program.calls(call.scope.name, call.scope)} if call.scope.name else set()
-    if text is None or len(callers) > 1:  # another caller may hand the same line a tensor
+    if text is None:
         return []
+    if len(callers) > 1:  # another caller may hand the same line a tensor
+        text = f"{text} if isinstance({name}, {type_name(held)}) else {call.text}"
+        text = text if getattr(call.statement, "value", None) is call.node else f"({text})"
     return safe(
         [patches.replace(call.unit, call.node, f"{name} = {text}" if isinstance(call.parent, ast.Expr) else text)]
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpukit.diagnosis.evidence import live, usage, values
 from gpukit.diagnosis.evidence import vocabulary as words
-from gpukit.diagnosis.evidence.bindings import Binding, bindings, uses
+from gpukit.diagnosis.evidence.bindings import Binding, binding_of, bindings, uses
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.culprits import is_batch, is_only_sampled, is_trainable, trimmed
 from gpukit.diagnosis.evidence.live import UNKNOWN, is_data, is_model
@@ -121,9 +121,25 @@ def disturbed(step: Step, covered: frozenset[ast.stmt]) -> bool:
         if is_model(step.value):
             if usage.ran(use) and (usage.runs_model(use) or usage.adds_layer(use)):
                 return True
-        elif usage.needs_host(use) or (usage.ran(use) and not usage.is_harmless(use)):
+        elif (
+            usage.needs_host(use)
+            or _is_copied_by_move(use, step.binding)
+            or (usage.ran(use) and not usage.is_harmless(use))
+        ):
             return True
     return False
+
+
+def _is_copied_by_move(use: Expr, original: Binding) -> bool:
+    """Whether `y = x.to(device)` has to stay a copy, since one of the two changes. From the GPU it would be none."""
+    links = list(usage.chain(use))
+    if not any(called_name(link.node) in ("to", "cuda") for link in links):
+        return False
+    stored = (use.at(node) for each in getattr(use.statement, "targets", ()) for node in ast.walk(each))
+    copies = [binding_of(each) for each in stored if isinstance(each.node, ast.Name | ast.Attribute)]
+    copies = [each for each in copies if each.source == links[-1] and each.target.text != use.text]
+    is_changed_here = called_name(links[-1].node).endswith("_")
+    return is_changed_here or (bool(copies) and any(usage.is_changed(each, use) for each in (*copies, original)))
 
 
 def _options(trail: Trail, index: int, request: _Request, *, crossed: bool) -> Iterator[tuple[Move, Target]]:
