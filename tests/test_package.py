@@ -1,6 +1,7 @@
 """The promises that hold for the package as a whole."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import gpukit
 
 PACKAGE = Path(gpukit.__file__).parent
-BASE = {"placement", "report", "source"}
+BASE = {"placement", "report", "source", "guard"}
 MAY_IMPORT = {
     "report": set(),
     "source": {"report", "placement"},
@@ -41,15 +42,43 @@ def test_every_public_name_exists_and_is_documented(name):
     assert name in (PACKAGE.parent / "docs" / "api.md").read_text()
 
 
+def module_name(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(file): file for file in PACKAGE.rglob("*.py")}
+
+
+def imports(module):
+    """The package's modules that one imports anywhere, in functions and for types too."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            found |= {
+                name if (name := f"{node.module}.{alias.name}") in MODULES else node.module for alias in node.names
+            }
+        elif isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+    return found & MODULES.keys()
+
+
 @pytest.mark.parametrize("part", MAY_IMPORT)
 def test_imports_point_one_way(part):
-    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
-    assert files
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
-            else:
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            used = {name.split(".")[1] for name in names if name.startswith("gpukit.")}
-            assert used <= MAY_IMPORT[part] | {part}, file
+    modules = [name for name in MODULES if name.split(".")[1:2] == [part]]
+    assert modules
+    for module in modules:
+        assert {name.split(".")[1] for name in imports(module) - {"gpukit"}} <= MAY_IMPORT[part] | {part}, module
+
+
+def test_the_diagnosis_is_layered_and_no_cause_imports_another():
+    layers = ["evidence", "fixes", "wording", "cause", "remedies", "causes", "dispatch"]
+    inner = {name: name.split(".")[2] for name in MODULES if name.startswith("gpukit.diagnosis.")}
+    for module, layer in inner.items():
+        for used in imports(module) & inner.keys():
+            assert layers.index(inner[used]) <= layers.index(layer), (module, used)
+            assert (layer, inner[used]) != ("causes", "causes"), (module, used)
+
+
+def test_no_imports_go_in_a_circle():
+    graph = {module: imports(module) - {"gpukit"} for module in MODULES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)  # it raises, naming the circle

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
-from gpukit.simulator import activations, stack
+from gpukit.simulator import activations, mismatches, stack
 from gpukit.simulator.calls import Args, Kwargs
 from gpukit.simulator.machine import Gpu, machine
 from gpukit.simulator.patches import Patches
@@ -144,9 +144,8 @@ def _check_gradient(gradient: Any, gpu: Gpu | None, position: int, prefix: str =
     """The engine moves a 0-dim gradient, and rejects any other on the wrong device."""
     __tracebackhide__ = True
     if isinstance(gradient, Tensor) and gradient.dim() and (found := gpu_of(gradient)) is not gpu:
-        raise RuntimeError(
-            f"{prefix}invalid gradient at index {position} - expected device {name_of(gpu)} but got {name_of(found)}"
-        )
+        where = f"expected device {name_of(gpu)} but got {name_of(found)}"
+        mismatches.met(RuntimeError(f"{prefix}invalid gradient at index {position} - {where}"))
 
 
 def _seeds(outputs: Any, gradients: Any) -> Any:

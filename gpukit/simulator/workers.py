@@ -4,7 +4,9 @@ import concurrent.futures.thread
 import functools
 import multiprocessing.pool
 import multiprocessing.spawn
+import operator
 import os
+import pkgutil
 import site
 import sys
 import threading
@@ -16,7 +18,7 @@ from typing import Any
 
 import torch
 
-from gpukit.simulator import simulate, stack
+from gpukit.simulator import stack
 from gpukit.simulator.machine import machine
 from gpukit.simulator.patches import Patches
 from gpukit.simulator.tags import gpu_of, tag
@@ -56,7 +58,8 @@ def _prepare_child(original: Callable[..., dict[str, Any]], name: str) -> dict[s
     """A spawned process starts its own simulation before it imports the user's code."""
     memory = machine.gpus[0].capacity if machine.limited else None
     home = str(Path(__file__).parents[2])  # the child's sys.path is not set yet
-    steps = [_OnArrival(site.addsitedir, (home,)), _OnArrival(simulate, (len(machine.gpus), memory))]
+    simulate = _OnArrival(pkgutil.resolve_name, ("gpukit.simulator:simulate",))
+    steps = [_OnArrival(site.addsitedir, (home,)), _OnArrival(operator.call, (simulate, len(machine.gpus), memory))]
     return {**original(name), "gpukit": steps}
 
 

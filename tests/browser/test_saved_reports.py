@@ -1,9 +1,11 @@
 """Reports in a notebook that is opened again, including ones that gpukit never wrote."""
 
+from dataclasses import replace
+
 import nbformat
 from playwright.sync_api import expect
 
-from gpukit.report import MIME_TYPE, Edit, Place, Site
+from gpukit.report import MIME_TYPE, Edit, Fix, Place, Site
 from tests.browser.samples import button, code, edit, report, saved, trust
 
 OLD = "net = Net()"
@@ -29,6 +31,24 @@ def test_an_untrusted_fix_is_off_until_the_notebook_is_trusted(lab):
     button(view, "Apply fix").dblclick()
     assert lab.sources()[0] == NEW
     assert lab.counts() == [None, None]
+
+
+def test_a_fix_says_whether_it_is_safe(lab):
+    edits = (edit("model", 1, OLD, NEW),)
+    fixes = [
+        Fix("move it.", edits, "safe"),
+        Fix("swap it.", edits, "review", "Other weights are used."),
+        Fix("", edits),
+    ]
+    outputs = [saved(replace(report(*edits), fix=fix), model=OLD) for fix in fixes]
+    for field in ("safety", "consequence"):  # as the first release saved it
+        del outputs[2].data[MIME_TYPE]["fix"][field]
+    lab.notebook(code(OLD, "model"), failing(*outputs))
+    safe, review, old = (lab.cell(1).locator(".gpukit-Report").nth(n) for n in range(3))
+    expect(safe).to_contain_text("Safe")
+    expect(safe).not_to_contain_text("Review first")
+    expect(review).to_contain_text("Other weights are used.")
+    expect(old).to_contain_text("Review first")
 
 
 def test_only_the_words_that_change_are_emphasised(lab):

@@ -1,17 +1,21 @@
 """Run the notebook-shaped mistakes in cases/ and mark their reports.
 
-A case starts with `=== name | kind | accepted culprit names | options`. `# %%` separates its cells, `# <-` marks the
-lines on which its origin or an edit may be, and after `--- verify` comes a cell that must pass once it is fixed.
-The kind `none` is for code that must draw no report. Options: `gpus=N`, `no-edit` (none may be offered),
+A case is the folder cases/KIND/NAME. Its `program.txt` starts with `culprits:` (the accepted names) and `options:`.
+After `--- program` come its cells, with `# %%` between them and `# <-` on the lines where its origin or an edit may be.
+After `--- verify` comes a cell that must pass once it is fixed. `report.txt` is the snapshot of what it draws.
+
+The kind `none` is for code that must draw no report. Options: `gpus=N`, `no-edit` (none may be offered), `raises`,
 `simulator-only` (it needs computed values), and `source=URL` for a retold public report. Labels are model-labelled.
 
     python -m tests.diagnosis.scoring [REGEX] [-v]     prints the marks, and with -v the reports
+    python -m tests.diagnosis.scoring [REGEX] --update     rewrites the snapshots
 """
 
 import ast
 import contextlib
 import io
 import multiprocessing
+import random
 import re
 import sys
 import traceback
@@ -20,6 +24,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -29,6 +34,7 @@ from gpukit.diagnosis import dispatch, explain, silent_mistakes
 from gpukit.notebook import recorder
 from gpukit.simulator.legacy import clear_default_device
 
+FOLDER = Path(__file__).parent / "cases"
 HAS_CUDA = torch.cuda.is_available()
 PRELUDE = "import copy, io\nimport numpy as np\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 PRELUDE += "from torch.utils.data import DataLoader, Dataset, TensorDataset\n"
@@ -49,6 +55,10 @@ class Case:
         return int(self.options.get("gpus", 1))
 
     @property
+    def snapshot(self):
+        return FOLDER / self.name / "report.txt"
+
+    @property
     def can_run(self):
         """On real CUDA, the number of cards is what it is."""
         return not HAS_CUDA or ("simulator-only" not in self.options and 0 < self.gpus <= torch.cuda.device_count())
@@ -56,14 +66,14 @@ class Case:
 
 def load():
     cases = []
-    for path in sorted((Path(__file__).parent / "cases").glob("*.txt")):
-        for text in re.split(r"(?m)^=== ", path.read_text(encoding="utf-8"))[1:]:
-            head, _, body = text.partition("\n")
-            name, kind, culprits, options = (field.strip() for field in [*head.split(" | "), "", ""][:4])
-            code, _, verify = body.partition("--- verify\n")
-            settings = dict(option.partition("=")[::2] for option in options.split())
-            cells = [cell.rstrip("\n") for cell in code.split("# %%\n")]
-            cases.append(Case(f"{path.stem}/{name}", kind, culprits.split(", "), settings, cells, verify))
+    for path in sorted(FOLDER.glob("*/*/program.txt")):
+        head, _, body = path.read_text(encoding="utf-8").partition("--- program\n")
+        fields = dict(line.split(": ", 1) for line in head.splitlines())
+        code, _, verify = body.partition("--- verify\n")
+        options = dict(option.partition("=")[::2] for option in fields.get("options", "").split())
+        cells = [cell.rstrip("\n") for cell in code.split("# %%\n")]
+        kind, name = path.parts[-3:-1]
+        cases.append(Case(f"{kind}/{name}", kind, fields.get("culprits", "").split(", "), options, cells, verify))
     return cases
 
 
@@ -89,7 +99,12 @@ class Run:
     error: str | None
     cell: int
     reports: list
-    on_gpu: set
+    # Every tensor in a variable or in a variable's module, with its gradient, on the CPU.
+    values: dict
+
+    @property
+    def text(self):
+        return "".join(f"[{report.kind}] {report}\n" for report in self.reports)
 
     @property
     def edits(self):
@@ -103,7 +118,19 @@ def stop_workers(error):
             loader._shutdown_workers()
 
 
-def run(shell, cells, gpus=1):
+def values_in(variables):
+    found = {}
+    for name, held in variables.items():
+        if name[0] != "_" and isinstance(held, torch.nn.Module):
+            found |= {f"{name}.{key}": each for key, each in held.state_dict(keep_vars=True).items()}
+        elif name[0] != "_":
+            found[name] = held
+    found = {name: each for name, each in found.items() if type(each) in (torch.Tensor, torch.nn.Parameter, float)}
+    found |= {f"{name}.grad": each.grad for name, each in found.items() if getattr(each, "is_leaf", False)}
+    return {name: torch.as_tensor(each).detach().cpu().clone() for name, each in found.items() if each is not None}
+
+
+def run(shell, cells, gpus=1, on_mismatch="raise", keep_values=False):
     """Run cells in an empty namespace until one fails; a cell's id is its index."""
     recorder.detach(shell)
     kept = {"__name__", "__builtins__", "__builtin__", "_oh", "_ih", "_dh", "In", "Out", "get_ipython"}
@@ -122,13 +149,15 @@ def run(shell, cells, gpus=1):
         stack.callback(setattr, dispatch, "STRICT", False)
         dispatch.STRICT = True
         if gpus and not HAS_CUDA:
-            stack.enter_context(gpukit.simulate(gpus=gpus))
+            stack.enter_context(gpukit.simulate(gpus=gpus, on_mismatch=on_mismatch))
         if any("set_default_device" in cell for cell in cells):
             stack.callback(clear_default_device)
         if any("num_workers" in cell for cell in cells):  # since Python 3.14, Linux no longer forks unasked
             stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(), force=True)
             multiprocessing.set_start_method("fork", force=True)
         torch.manual_seed(0)
+        random.seed(0)
+        numpy.random.seed(0)
         for index, cell in enumerate(cells):
             result = shell.run_cell(cell, store_history=True, cell_id=str(index))
             if error := result.error_before_exec or recorder.error_in(result):
@@ -139,9 +168,8 @@ def run(shell, cells, gpus=1):
                 traceback.clear_frames(error.__traceback__)
                 break
             reports += silent_mistakes(shell.user_ns)
-        modules = {name: each for name, each in shell.user_ns.items() if isinstance(each, torch.nn.Module)}
-        on_gpu = {name for name, each in modules.items() if any(p.is_cuda for p in each.parameters())}
-    return Run(error and f"{type(error).__name__}: {error}"[:300], index, reports, on_gpu)
+        values = values_in(shell.user_ns) if keep_values else {}
+    return Run(error and f"{type(error).__name__}: {error}"[:300], index, reports, values)
 
 
 def edited(cells, edits):
@@ -164,7 +192,7 @@ def is_named(said, expected):
     return bool(re.search(rf"(?<!\w){re.escape(expected)}" + r"(?!\w)" * expected[-1].isalnum(), said))
 
 
-def mark(shell, case, log=lambda text: None):
+def mark(shell, case, log=lambda text: None, snapshots=True):
     """Whether the case is reproduced, named, classified, located and fixed, with three rounds of edits at most."""
     got = run(shell, case.cells, case.gpus)
     log(f"{got.error}\n" + "\n".join(map(str, got.reports)))
@@ -176,9 +204,11 @@ def mark(shell, case, log=lambda text: None):
     marks = {
         "reproduced": got.cell == len(case.cells) - 1 and bool(got.error or got.reports),
         "named": bool(culprit) and any(is_named(culprit.name, name) for name in case.culprits),
-        "classified": bool(report) and report.kind in case.kind.split(", "),
+        "classified": bool(report) and report.kind == case.kind,
         "located": any("# <-" in getattr(place, "old", place.source) for place in places if place),
     }
+    if snapshots and not HAS_CUDA:
+        marks["as in its snapshot"] = got.text == case.snapshot.read_text(encoding="utf-8")
     cells, offered = case.cells, bool(got.edits)
     for _ in range(3):
         if got.edits:
@@ -193,11 +223,13 @@ def mark(shell, case, log=lambda text: None):
 
 
 def main():
-    pattern = next((each for each in sys.argv[1:] if each != "-v"), "")
+    pattern = next((each for each in sys.argv[1:] if each[0] != "-"), "")
     passed, tried = Counter(), Counter()
     with quiet_shell() as shell:
         for case in load():
             if case.can_run and re.search(pattern, case.name):
+                if "--update" in sys.argv and case.kind != "none":
+                    case.snapshot.write_text(run(shell, case.cells, case.gpus).text, encoding="utf-8")
                 lines = []
                 try:
                     marks = mark(shell, case, lines.append)

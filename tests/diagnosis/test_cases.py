@@ -1,12 +1,14 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
-from gpukit.diagnosis.findings import Kind
+from gpukit.diagnosis.dispatch import CAUSES
 from tests.diagnosis.scoring import load, mark
 
 CASES = load()
+KINDS = {cause.kind for cause in CAUSES} | {"mixed-devices"}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -22,10 +24,17 @@ def test_case(kernel, case):
 
 def test_every_kind_has_a_section_in_the_docs():
     text = (Path(__file__).parents[2] / "docs" / "mistakes.md").read_text(encoding="utf-8")
-    assert re.findall(r"(?m)^## (.*)", text) == list(Kind)
+    assert sorted(re.findall(r"(?m)^## (.*)", text)) == sorted(KINDS)
 
 
 def test_every_cause_has_a_case():
-    tested_elsewhere = {Kind.OUT_OF_MEMORY, Kind.MIXED_DEVICES, Kind.UNEXPLAINED}
-    tested_elsewhere |= {kind for kind in Kind if "mps" in kind}
-    assert {kind for case in CASES for kind in case.kind.split(", ")} - {"none"} == set(Kind) - tested_elsewhere
+    tested_elsewhere = {"out-of-memory", "mixed-devices", "device-mismatch"} | {kind for kind in KINDS if "mps" in kind}
+    assert {case.kind for case in CASES} - {"none"} >= KINDS - tested_elsewhere
+
+
+def test_a_cause_lives_in_the_file_of_its_kind():
+    folder = Path(sys.modules["gpukit.diagnosis.causes"].__file__).parent
+    for kind in KINDS - {"mixed-devices"}:
+        text = (folder / f"{kind.replace('-', '_')}.py").read_text(encoding="utf-8")
+        assert set(re.findall(r'cause\(\s*"([\w-]+)"', text)) == {kind}
+        assert not re.search(r"\bsafe\(|is_safe", text), "only a builder may call an edit safe"

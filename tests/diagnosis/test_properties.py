@@ -1,8 +1,9 @@
-"""The diagnosis does not depend on names, on where cells are split, or on code being at the top level."""
+"""The diagnosis does not depend on names or comments, on where cells are split, or on code being at the top level."""
 
 import ast
 import io
 import itertools
+import os
 import random
 import re
 import textwrap
@@ -11,7 +12,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.diagnosis.scoring import PRELUDE, load, mark
+from tests.diagnosis.scoring import PRELUDE, load, mark, run
 
 # Worker processes are slow to start, and a magic is no Python to transform.
 CASES = [
@@ -19,11 +20,37 @@ CASES = [
     for case in load()
     if case.kind not in ("none", "cuda-in-worker") and case.can_run and not any("%%" in cell for cell in case.cells)
 ]
-WORDS = ["apple", "größe", "数据", "q", "zeta", "my_thing", "Kiwi"]
+# Words that mean nothing, and words that would mislead a diagnosis which read them.
+WORDS = [
+    "apple",
+    "größe",
+    "数据",
+    "q",
+    "Kiwi",
+    "length",
+    "seq_len",
+    "cpu",
+    "cuda",
+    "device",
+    "no_grad",
+    "ctc",
+    "teacher",
+]
+COMMENTS = [
+    "x.cuda()",
+    "net.load_state_dict(w); w.grad",
+    "with torch.no_grad():",
+    "torch.cuda.is_available()",
+    "pack_padded",
+]
 
 
 def renamed(case, rng):
-    """Give every variable that is only ever a variable a meaningless name."""
+    return renaming(case, rng)[0]
+
+
+def renaming(case, rng):
+    """Give every variable that is only ever a variable another name. Also returns the new names."""
     tree = ast.parse("\n".join([PRELUDE, *case.cells, case.verify]))
     nodes = list(ast.walk(tree))
     names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -43,7 +70,7 @@ def renamed(case, rng):
         return "\n".join(lines)
 
     culprits = [re.sub(r"(?<![\w.])\w+", lambda word: new.get(word[0], word[0]), each) for each in case.culprits]
-    return replace(case, cells=list(map(apply, case.cells)), verify=apply(case.verify), culprits=culprits)
+    return replace(case, cells=list(map(apply, case.cells)), verify=apply(case.verify), culprits=culprits), new
 
 
 def resplit(case, rng):
@@ -82,5 +109,26 @@ def test_the_diagnosis_holds(kernel, transform):
     assert len(cases) == 60
     for case in cases:
         log = []
-        missed = [name for name, held in mark(kernel, case, log.append).items() if not held]
+        missed = [name for name, held in mark(kernel, case, log.append, snapshots=False).items() if not held]
         assert not missed, "\n".join([case.name, *case.cells, *log])
+
+
+def verdict(kernel, case, old_names):
+    """A report's kind, safety and edits, under the old names and without comments."""
+    report = run(kernel, case.cells, case.gpus).reports[-1]
+    texts = [re.sub(r"  # .*", "", edit.new) for edit in report.fix.edits]
+    return (
+        report.kind,
+        report.fix.safety,
+        [re.sub(r"\w+", lambda word: old_names.get(word[0], word[0]), text) for text in texts],
+    )
+
+
+def test_names_and_comments_change_neither_kind_nor_fix(kernel):
+    rng = random.Random(11)
+    plain = [case for case in CASES if not re.search(r'"""|\\\n', "".join(case.cells))]
+    for case in rng.sample(plain, int(os.environ.get("GPUKIT_PROPERTY_CASES", 100))):
+        other, new = renaming(case, rng)
+        cells = [re.sub(r"(?m)(?<=\S)$", lambda _: f"  # {rng.choice(COMMENTS)}", cell) for cell in other.cells]
+        old_names = {name: old for old, name in new.items()}
+        assert verdict(kernel, replace(other, cells=cells), old_names) == verdict(kernel, case, {}), case.name

@@ -1,7 +1,5 @@
 """A factory, such as `torch.zeros`, that was given no device."""
 
-import ast
-
 from gpukit.diagnosis.cause import Finding, clash_cause
 from gpukit.diagnosis.evidence import values
 from gpukit.diagnosis.evidence import vocabulary as words
@@ -26,5 +24,9 @@ def born_on_cpu(clash: Clash) -> Finding | None:
 def _is_sized(call: Expr) -> bool:
     """`torch.FloatTensor(2, 3)` makes a new tensor, where `torch.FloatTensor(rows)` converts data."""
     given = values.arguments(call)
-    is_shape = any(getattr(node, "attr", "") in ("size", "shape") for node in ast.walk(call.node))
+    is_shape = any(
+        getattr(node, "attr", "") in ("size", "shape")
+        for each in given[:1]
+        for node in [getattr(each.node, "func", each.node)]
+    )
     return is_shape or len(given) > 1 or any(type(value(each)) is int for each in given)

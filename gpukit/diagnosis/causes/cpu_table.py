@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpukit.diagnosis.cause import Finding, clash_cause
 from gpukit.diagnosis.evidence import usage
-from gpukit.diagnosis.evidence.bindings import binding_of, uses
+from gpukit.diagnosis.evidence.bindings import uses
 from gpukit.diagnosis.evidence.clash import Clash, operands
 from gpukit.diagnosis.evidence.scopes import Expr
 from gpukit.diagnosis.evidence.values import devices
@@ -31,6 +31,4 @@ def cpu_table(clash: Clash) -> Finding | None:
 def _is_wanted_on_host(site: Expr) -> bool:
     if usage.needs_host(site) or "cpu" in [getattr(each.node, "attr", "") for each in usage.chain(site)]:
         return True
-    stored = (site.at(node) for each in getattr(site.statement, "targets", ()) for node in ast.walk(each))
-    made = [binding_of(each) for each in stored if isinstance(each.node, ast.Name)]
-    return any(usage.needs_host(use) for each in made if each.source == site for use in uses(each))
+    return any(usage.needs_host(use) for each in usage.stored_in(site) for use in uses(each))

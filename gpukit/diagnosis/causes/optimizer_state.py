@@ -69,9 +69,8 @@ def _reloaded(step: Step, optimizer: Any, move: Expr) -> list[Patch]:
     """After the move, or after the call in which it happens: wherever the optimizer has this name."""
     for at in (move, outermost(move)):
         is_named = values.named(step.name, at.at(ast.Pass(lineno=end(at.statement)[0] + 1, col_offset=0))) is optimizer
-        is_same_class = bool(at.scope.receiver) and at.unit.parent(at.scope.function) is step.expr.unit.parent(
-            step.expr.scope.function
-        )  # type: ignore[arg-type]
+        classes = {each.unit.parent(each.scope.function or each.node) for each in (at, step.expr)}
+        is_same_class = bool(at.scope.receiver) and len(classes) == 1
         if is_named or (not step.name.isidentifier() and (at.scope is step.expr.scope or is_same_class)):
             return state_reloaded(step.name, at)
     return []

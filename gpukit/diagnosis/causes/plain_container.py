@@ -1,13 +1,18 @@
 """Layers or parameters in a plain list or dict, of which their module knows nothing."""
 
+import ast
+from dataclasses import replace
+
 from gpukit.diagnosis.cause import Finding, clash_cause
 from gpukit.diagnosis.evidence import live
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.live import CPU
 from gpukit.diagnosis.evidence.models import first_made, holds_layers, missed_step
+from gpukit.diagnosis.fixes.moving import module_moved
 from gpukit.diagnosis.fixes.registering import as_container, container_stem
+from gpukit.diagnosis.fixes.spelling import target
 from gpukit.diagnosis.remedies import register_all
-from gpukit.placement.looking import type_name
+from gpukit.placement.looking import is_module, type_name
 
 
 @clash_cause("plain-container", rank=22)
@@ -21,6 +26,16 @@ def plain_container(clash: Clash) -> Finding | None:
         "`.to()` does not move those items, the optimizer does not train them, and `state_dict()` does not save them.",
     ]
     advice = f"keep them in an `nn.{container_stem(step.value)}{wrapper}`."
-    return register_all(
-        clash, step, Finding(step.name, made.target if made else None, notes, advice, as_container(step))
-    )
+    found = Finding(step.name, made.target if made else None, notes, advice, as_container(step))
+    return register_all(clash, step, found) if found.patches else _one_by_one(clash, found)
+
+
+def _one_by_one(clash: Clash, found: Finding) -> Finding:
+    """Where the container cannot simply be wrapped, a loop over it can still move each layer."""
+    for step in clash.trail:
+        loop = step.binding.target.statement if step.binding and is_module(step.value) else None
+        if step.binding and isinstance(loop, ast.For):
+            first = step.binding.target.at(loop.body[0])
+            changes = module_moved(step.name, first, target(first, clash.expected))
+            return replace(found, advice=f"{found.advice} Until then, move each as it is used.", patches=changes)
+    return found

@@ -32,6 +32,8 @@ def stale_model(clash: Clash) -> Finding | None:
     )
     if model is None or step is None or step.binding is None:
         return None
+    if found := _instead_of_self(clash, step, model):
+        return found
     variables = step.expr.scope.globals
     twins = [
         name
@@ -46,11 +48,25 @@ def stale_model(clash: Clash) -> Finding | None:
     return None if is_meant is False else _stale(clash, step, twins[0], made.target, is_sure=bool(is_meant))
 
 
+def _instead_of_self(clash: Clash, step: Step, model: Any) -> Finding | None:
+    """A method reads a global instance of its own class."""
+    use, own = step.expr, step.expr.scope.receiver
+    if not (own and step.binding and use.scope.function and _is_twin(clash.program, model, use.scope.locals.get(own))):
+        return None
+    note = f"`{use.scope.name}` has its model as `{own}`, but reads the global `{step.name}`"
+    note += f", made in {label(step.binding.target)}."
+    changes = review(
+        renamed(use, use.scope.function, own),
+        f"This code then works with the weights of `{own}`, not those of `{step.name}`.",
+    )
+    return Finding(step.name, step.binding.target, [note], f"use `{own}` here.", changes)
+
+
 def _is_meant(clash: Clash, step: Step, model: Any, name: str, made: Binding) -> bool | None:
     """Whether the twin is the one that the code should use; None if the program leaves that open."""
     program, reader, variables = clash.program, step.expr.scope, step.expr.scope.globals
     twin, top = variables[name], outermost(clash.site)
-    if name == step.name or reader.locals.get(reader.receiver or "") is twin:
+    if name == step.name:
         return True
     code = named_in([top.at(usage.outer_statement(top))])
     is_frozen = not any(live.tensor_field(each.value, "requires_grad") for each in program.tensors(model))

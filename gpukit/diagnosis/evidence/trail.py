@@ -177,7 +177,7 @@ class _Tracer:
     def attribute(self, step: Step, node: ast.Attribute) -> _Next:
         base = step.expr.at(node.value)
         owner = value(base)
-        if is_data(owner) or type(owner) in (live.Mark, live.Guess):
+        if is_data(owner) or type(owner) in (live.Mark, live.Guess) or node.attr == "_modules":
             return step, base, ()
         if computed := values.from_property(step.expr):
             return step, computed, step.path

@@ -8,7 +8,7 @@ import torch
 
 from gpukit.diagnosis.evidence import live, values
 from gpukit.diagnosis.evidence import vocabulary as words
-from gpukit.diagnosis.evidence.bindings import Binding, uses
+from gpukit.diagnosis.evidence.bindings import Binding, binding_of, uses
 from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr
 from gpukit.diagnosis.evidence.values import value
 from gpukit.placement.looking import is_a
@@ -123,7 +123,20 @@ def is_harmless(use: Expr) -> bool:
         # It is only put in a list, and nothing has used the list yet.
         names = [Binding("other", last.at(each)) for each in holder.targets if isinstance(each, ast.Name)]
         return bool(names) and not any(ran(each) or needs_host(each) for name in names for each in uses(name))
-    return isinstance(last.parent, ast.Expr | ast.FormattedValue)
+    is_identity = isinstance(last.parent, ast.Compare) and isinstance(last.parent.ops[0], ast.Is | ast.IsNot)
+    return is_identity or isinstance(last.parent, ast.Expr | ast.FormattedValue)
+
+
+def is_relied_on(use: Expr) -> bool:
+    """Whether code counts on this value being where it is: it needs the CPU, or has already worked with it."""
+    return needs_host(use) or (ran(use) and not is_harmless(use))
+
+
+def stored_in(expr: Expr) -> list[Binding]:
+    """The variables and attributes to which an expression is assigned."""
+    stored = (expr.at(node) for each in getattr(expr.statement, "targets", ()) for node in ast.walk(each))
+    made = (binding_of(each) for each in stored if isinstance(each.node, ast.Name | ast.Attribute))
+    return [each for each in made if each.source == expr]
 
 
 def runs_model(use: Expr, depth: int = 0) -> bool:

@@ -32,7 +32,7 @@ MOVES = _words("to cuda cpu type type_as")
 # Tensor methods and attributes whose result is no tensor, and which work on any device.
 DESCRIBING = _words(
     "item tolist size dim numel nelement ndimension element_size stride shape ndim dtype device is_cuda "
-    "requires_grad is_leaf is_floating_point get_device is_contiguous"
+    "requires_grad is_leaf is_floating_point get_device is_contiguous is_cpu is_mps is_xpu is_sparse"
 )
 REDUCTIONS = _words("sum mean max min norm std var prod any all argmax argmin median")
 # Module methods that return the module itself.

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from gpukit.diagnosis.evidence import live, usage, values
+from gpukit.diagnosis.evidence import live, peers, usage, values
 from gpukit.diagnosis.evidence import vocabulary as words
-from gpukit.diagnosis.evidence.bindings import Binding, binding_of, bindings, uses
+from gpukit.diagnosis.evidence.bindings import Binding, bindings, uses
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.culprits import is_batch, is_only_sampled, is_trainable, trimmed
 from gpukit.diagnosis.evidence.live import UNKNOWN, is_data, is_model
@@ -68,8 +68,12 @@ def _plan(trail: Trail, request: _Request) -> Move | None:
         if crossing is None:
             break
         extra.append(extra[-1] + crossing)
+    reach = range(min(len(extra), len(trail)))
+    for index in reversed(reach) if request.depth == 0 else ():
+        if peer := _beside_peers(trail, index, request):
+            return replace(peer, patches=extra[index] + peer.patches)
     fallback = None
-    for index in reversed(range(min(len(extra), len(trail)))):
+    for index in reversed(reach):
         crossed = index + 1 < len(extra)
         for move, spelled in _options(trail, index, request, crossed=crossed):
             found = replace(move, index=index, patches=extra[index] + move.patches)
@@ -121,13 +125,16 @@ def disturbed(step: Step, covered: frozenset[ast.stmt]) -> bool:
         if is_model(step.value):
             if usage.ran(use) and (usage.runs_model(use) or usage.adds_layer(use)):
                 return True
-        elif (
-            usage.needs_host(use)
-            or _is_copied_by_move(use, step.binding)
-            or (usage.ran(use) and not usage.is_harmless(use))
-        ):
+        elif usage.is_relied_on(use) or _is_copied_by_move(use, step.binding) or _is_moved_in_pieces(use):
             return True
     return False
+
+
+def _is_moved_in_pieces(use: Expr) -> bool:
+    """Data of which the code moves slices is kept on the CPU on purpose: the whole may not fit."""
+    links = [each.node for each in usage.chain(use)]
+    is_sliced = len(links) > 1 and isinstance(links[1], ast.Subscript) and is_data(value(use))
+    return is_sliced and any(called_name(node) in ("to", "cuda") for node in links)
 
 
 def _is_copied_by_move(use: Expr, original: Binding) -> bool:
@@ -135,9 +142,7 @@ def _is_copied_by_move(use: Expr, original: Binding) -> bool:
     links = list(usage.chain(use))
     if not any(called_name(link.node) in ("to", "cuda") for link in links):
         return False
-    stored = (use.at(node) for each in getattr(use.statement, "targets", ()) for node in ast.walk(each))
-    copies = [binding_of(each) for each in stored if isinstance(each.node, ast.Name | ast.Attribute)]
-    copies = [each for each in copies if each.source == links[-1] and each.target.text != use.text]
+    copies = [each for each in usage.stored_in(links[-1]) if each.target.text != use.text]
     is_changed_here = called_name(links[-1].node).endswith("_")
     return is_changed_here or (bool(copies) and any(usage.is_changed(each, use) for each in (*copies, original)))
 
@@ -151,11 +156,38 @@ def _options(trail: Trail, index: int, request: _Request, *, crossed: bool) -> I
             takes_device = called_name(expr.node) in words.FACTORIES and not keyword(expr.node, "generator")  # type: ignore[arg-type]
             yield Move(index, changes, f"with `{f'device={to.text}' if takes_device else to.move}`", is_birth=True), to
     # A moved copy of a leaf is not that leaf: it can be made where it is used, but not stored in its place.
-    is_leaf = any(map(is_trainable, near)) and not is_model(step.value)
+    is_leaf = _is_leaf(near)
     if binding and not step.holder and not is_leaf and isinstance(expr.node, ast.Name):
         yield from filter(None, [(_rebind if crossed else _rebind_late)(step, binding, request)])
     if _is_open(trail, index, request.expected):
         yield from filter(None, [_in_expression(near, request, is_leaf=is_leaf)])
+
+
+def _is_leaf(near: Trail) -> bool:
+    """Whether the last step is a leaf that trains, and not the data from which one is made later."""
+    makers = [n for n, each in enumerate(near[:-1]) if called_name(each.expr.node) in ("Parameter", "requires_grad_")]
+    return any(map(is_trainable, near[makers[-1] + 1 if makers else 0 :])) and not is_model(near[-1].value)
+
+
+def _beside_peers(trail: Trail, index: int, request: _Request) -> Move | None:
+    """Where the program moves its other things in one place, this one belongs there too, in the same words."""
+    step, near = trail[index], trail[: index + 1]
+    if _is_leaf(near) or step.holder or not _is_open(trail, index, request.expected):
+        return None
+    if index and (text := peers.in_same_tuple(step.expr, request.expected)):
+        to = Target("", method=text)
+        is_free = _in_expression(near, request, is_leaf=False) is not None and can_move(step.value)
+        return Move(index, moved_here(step.expr, to), f"with `{to.move}`") if is_free else None
+    if step.binding is None or step.binding.how != "assignment" or not can_move(step.value):
+        return None
+    is_born_here = values.is_factory(trail[-1].expr) and trail[-1].expr.scope is step.binding.target.scope
+    found = peers.moved_after(step, request.expected, guarded_only=is_born_here and not is_model(step.value))
+    if found is None or disturbed(step, request.covered) or is_aliased(step.expr):
+        return None
+    peer, to, name = found[0], Target("", method=found[1]), step.name
+    if is_model(step.value) and isinstance(peer.statement, ast.Expr):
+        return Move(index, module_moved(name, peer, to, after=True), "along with the others")
+    return Move(index, rebound(peer, {name: name + to.move}, after=True), "along with the others")
 
 
 def _is_open(trail: Trail, index: int, expected: str) -> bool:
@@ -214,8 +246,8 @@ def _is_shared(trail: Trail) -> bool:
     for scope in dict.fromkeys(step.expr.scope for step in trail):
         if scope.function and scope.caller and not scope.now and scope.name != "__init__":
             for call in scope.program.calls(scope.name, scope):
-                is_other = call.node is not scope.caller.node
-                if is_other and (usage.needs_host(call) or (usage.ran(call) and not usage.is_harmless(call))):
+                readings = [use for each in usage.stored_in(call) for use in uses(each)] or [call]
+                if call.node is not scope.caller.node and any(map(usage.is_relied_on, readings)):
                     return True
     return False
 

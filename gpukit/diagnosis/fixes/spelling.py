@@ -142,7 +142,9 @@ def _neighbours(at: Expr, device: str, beside: Expr | None) -> Iterator[str]:
     read = [node.id for node in ast.walk(scope.function) if isinstance(node, ast.Name)] if scope.function else []
     for name in dict.fromkeys(names + read) if scope.function and scope.name != "__init__" else ():
         found = values.named(name, at)
-        if is_module(found) and at.program.devices(found) == {device} and next(bindings(name, at), None):
+        made = next(bindings(name, at), None)
+        # A loop's variable takes one layer after another, and some have no weights to ask.
+        if is_module(found) and at.program.devices(found) == {device} and made and made.how != "loop":
             if scope.now is None and _moves_later(found, at):
                 continue
             has_parameters = any(each.role == "parameter" for each in at.program.tensors(found))

@@ -1,0 +1,55 @@
+"""A safe fix is tested by running it against the broken program with its devices ignored."""
+
+import pytest
+import torch
+
+from gpukit.simulator import randomness
+from tests.diagnosis.scoring import HAS_CUDA, edited, load, run
+
+CASES = [case for case in load() if case.kind != "none"]
+MISMATCHES = [
+    case for case in CASES if "Device mismatch" in (text := case.snapshot.read_text("utf-8")) and "Safe:" in text
+]
+pytestmark = pytest.mark.skipif(HAS_CUDA, reason="only the simulator can ignore devices")
+
+
+@pytest.fixture(autouse=True)
+def one_generator(monkeypatch):
+    """A safe fix may move a random draw to the other device's generator, so here they are the same."""
+    monkeypatch.setattr(randomness, "draw", lambda gpu, func, args, kwargs: func(*args, **kwargs))
+
+
+def differences(kernel, broken, fixed, gpus=1):
+    ignored = run(kernel, broken, gpus, on_mismatch="warn", keep_values=True)
+    got = run(kernel, fixed, gpus, on_mismatch="warn", keep_values=True)
+    assert (ignored.error, got.error) == (None, None)
+    assert ignored.values.keys() == got.values.keys()
+    return [name for name, each in ignored.values.items() if not is_same(each, got.values[name])]
+
+
+def is_same(one, other):
+    one, other = one.to_dense(), other.to_dense()
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.allclose(
+        one, other, atol=1e-6, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("case", MISMATCHES, ids=lambda case: case.name)
+def test_a_safe_fix_computes_the_same(kernel, case):
+    if any("from transformers" in cell for cell in case.cells):
+        pytest.importorskip("transformers")
+    if "DataParallel" in "".join(case.cells):
+        pytest.skip("DataParallel makes its own check, which the simulator cannot pass over")
+    fixed = edited(case.cells, run(kernel, case.cells, case.gpus).edits)
+    assert differences(kernel, case.cells, fixed, case.gpus) == []
+
+
+def test_the_comparison_sees_a_swapped_model(kernel):
+    setup = "teacher, student = nn.Linear(2, 2), nn.Linear(2, 2).cuda()"
+    broken, swapped = ([setup, f"y = {name}(torch.ones(2).cuda())"] for name in ("teacher", "student"))
+    assert differences(kernel, broken, swapped) == ["y"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_an_edit_to_review_says_what_it_changes(case):
+    assert "This may change what is computed." not in case.snapshot.read_text("utf-8")
