@@ -37,7 +37,7 @@ def test_a_fix_says_whether_it_is_safe(lab):
     edits = (edit("model", 1, OLD, NEW),)
     fixes = [
         Fix("move it.", edits, "safe"),
-        Fix("swap it.", edits, "review", "Other weights are used."),
+        Fix("swap.", edits, "review", "Other weights are used."),
         Fix("", edits),
     ]
     outputs = [saved(replace(report(*edits), fix=fix), model=OLD) for fix in fixes]

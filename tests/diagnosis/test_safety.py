@@ -23,8 +23,9 @@ def differences(kernel, broken, fixed, gpus=1):
     ignored = run(kernel, broken, gpus, on_mismatch="warn", keep_values=True)
     got = run(kernel, fixed, gpus, on_mismatch="warn", keep_values=True)
     assert (ignored.error, got.error) == (None, None)
-    assert ignored.values.keys() == got.values.keys()
-    return [name for name, each in ignored.values.items() if not is_same(each, got.values[name])]
+    # A fix may do away with a loop, and so with its variable, but never with a weight or a gradient.
+    assert not [name for name in ignored.values.keys() ^ got.values.keys() if "." in name]
+    return [name for name, each in ignored.values.items() if not is_same(each, got.values.get(name, each))]
 
 
 def is_same(one, other):

@@ -2,7 +2,6 @@
 
 from gpukit.diagnosis.cause import Finding, clash_cause
 from gpukit.diagnosis.evidence import values
-from gpukit.diagnosis.evidence import vocabulary as words
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.culprits import origin
 from gpukit.diagnosis.evidence.scopes import Expr
@@ -18,15 +17,12 @@ def born_on_cpu(clash: Clash) -> Finding | None:
     made = origin(birthplace(clash))
     if not values.is_factory(made) or called_name(made.node) in _FROM_DATA:
         return None
-    return move_tensor(clash) if called_name(made.node) not in words.LEGACY_TYPES or _is_sized(made) else None
+    is_legacy = values.legacy_type(made.at(getattr(made.node, "func", made.node))) is not None
+    return move_tensor(clash) if not is_legacy or _is_sized(made) else None
 
 
 def _is_sized(call: Expr) -> bool:
     """`torch.FloatTensor(2, 3)` makes a new tensor, where `torch.FloatTensor(rows)` converts data."""
     given = values.arguments(call)
-    is_shape = any(
-        getattr(node, "attr", "") in ("size", "shape")
-        for each in given[:1]
-        for node in [getattr(each.node, "func", each.node)]
-    )
+    is_shape = any(getattr(getattr(each.node, "func", each.node), "attr", "") in ("size", "shape") for each in given)
     return is_shape or len(given) > 1 or any(type(value(each)) is int for each in given)
