@@ -143,12 +143,12 @@ def _stores(name: str, unit: Unit, function: Function | None) -> list[tuple[Posi
 
 def _before(name: str, scope: Scope, position: Position, reader: ast.AST | None) -> Iterator[Binding]:
     for held_from, node in _stores(name, scope.unit, scope.function):
-        if held_from <= position and not (reader and _exclusive(scope.unit, node, reader)):
+        if held_from <= position and not (reader and exclusive(scope.unit, node, reader)):
             target = Expr(node, scope)
             yield binding_of(target) if isinstance(node, ast.Name) else Binding("definition", target)
 
 
-def _exclusive(unit: Unit, node: ast.AST, reader: ast.AST) -> bool:
+def exclusive(unit: Unit, node: ast.AST, reader: ast.AST) -> bool:
     """Whether one is in the `if` and the other in the `else`."""
     return any(
         isinstance(branch, ast.If)

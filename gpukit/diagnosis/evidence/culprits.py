@@ -40,9 +40,13 @@ def trimmed(trail: Trail) -> Trail:
                 trail, is_born = trail[: index + 1], False
                 break
     if not is_born:
-        while len(trail) > 1 and trail[-1].path and not live.is_mapping(trail[-1].value):
+        while len(trail) > 1 and trail[-1].path and not live.is_mapping(trail[-1].value) and not _is_missed(trail[-1]):
             trail = trail[:-1]
     return trail
+
+
+def _is_missed(step: Step) -> bool:
+    return step.holder is not None and step.holder.is_missed
 
 
 def is_trainable(step: Step) -> bool:

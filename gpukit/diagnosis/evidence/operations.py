@@ -14,6 +14,9 @@ from gpukit.placement.parts import is_loader
 
 # The parts of PyTorch whose functions do not return a tensor beside their arguments.
 _NOT_OPERATORS = ("torch.utils", "torch.optim", "torch.serial", "torch._functorch.apis", "torch._functorch.eager")
+# The parts of `torch.nn` whose layers hold no tensor unless they are given one, and a module that stands for them.
+_WEIGHTLESS = ("loss", "activation", "pooling", "flatten", "dropout", "distance", "padding", "upsampling")
+_NO_WEIGHTS = torch.nn.Identity()
 
 
 def select(whole: Any, path: Path) -> Any:
@@ -63,6 +66,8 @@ def library_call(name: str, function: Any, given: list[Any], where: Any, program
     is_operator = home.startswith("torch") and not home.startswith(_NOT_OPERATORS)
     if where is not None and (is_layer or is_operator):
         return Guess(chosen, module=is_layer) if (chosen := live.as_device(where)) else UNKNOWN
+    if is_layer and _is_weightless(function) and not any(map(is_data, given)):
+        return _NO_WEIGHTS
     if is_layer:
         inherited = {device for each in given if is_model(each) for device in program.devices(each)}
         return Guess(max(inherited, default=live.default_device()), module=True)
@@ -73,6 +78,11 @@ def library_call(name: str, function: Any, given: list[Any], where: Any, program
         result = combined(given[:1] if name.endswith("_like") else given, program, scalar=scalar)
         return UNKNOWN if result is PLAIN else result
     return PLAIN if name in words.NUMERIC or home.startswith(("numpy", "math")) else _python(name, given, program)
+
+
+def _is_weightless(layer: type) -> bool:
+    has_weights = layer in (torch.nn.PReLU, torch.nn.MultiheadAttention)
+    return not has_weights and live.package(layer).removeprefix("torch.nn.modules.") in _WEIGHTLESS
 
 
 def _python(name: str, given: list[Any], program: Program) -> Any:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from gpukit.diagnosis.evidence import live, values
 from gpukit.diagnosis.evidence.moves import moves_to
-from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr
+from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr, Moment
 from gpukit.diagnosis.evidence.trail import Step
 from gpukit.diagnosis.evidence.values import value
 from gpukit.source.units import called_name, start
@@ -26,6 +26,7 @@ def moved_after(step: Step, device: str, *, guarded_only: bool) -> tuple[Expr, s
     made, use = step.binding.target, step.expr
     while use.scope is not made.scope and use.scope.caller:
         use = use.scope.caller
+    found = []
     for call in islice(moves_to(device, made), SEARCHED_CELLS):
         source, text, block = values.receiver(call), _move_text(call, device), call.unit.parent(call.statement)
         if source is None or text is None or not _is_own_line(call, source) or not _is_between(made, call, use):
@@ -38,8 +39,9 @@ def moved_after(step: Step, device: str, *, guarded_only: bool) -> tuple[Expr, s
         )
         is_alike = block is home and live.is_model(value(source)) == live.is_model(step.value)
         if is_guarded or (is_alike and not guarded_only):
-            return call, text
-    return None
+            found.append((call, text))
+    # A model goes first, ahead of any optimizer; data goes last.
+    return (min if live.is_model(step.value) else max)(found, key=lambda pair: _place(pair[0]), default=None)
 
 
 def _move_text(call: Expr, device: str) -> str | None:
@@ -59,5 +61,8 @@ def _is_own_line(call: Expr, source: Expr) -> bool:
 def _is_between(first: Expr, middle: Expr, last: Expr) -> bool:
     if not (first.scope.function is middle.scope.function is last.scope.function):
         return False
-    places = [(each.program.order(each.unit), start(each.statement)) for each in (first, middle, last)]
-    return first.unit.file == middle.unit.file and places[0] < places[1] < places[2]
+    return first.unit.file == middle.unit.file and _place(first) < _place(middle) < _place(last)
+
+
+def _place(expr: Expr) -> Moment:
+    return expr.program.order(expr.unit), start(expr.statement)

@@ -4,12 +4,13 @@ import ast
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
 from gpukit.diagnosis.evidence import live, values
 from gpukit.diagnosis.evidence import vocabulary as words
-from gpukit.diagnosis.evidence.bindings import Binding, Path, carried, parameters
+from gpukit.diagnosis.evidence.bindings import Binding, Path, bindings, carried, parameters
 from gpukit.diagnosis.evidence.holders import Holder, fillers, holder
 from gpukit.diagnosis.evidence.live import ANY, CPU, UNKNOWN, is_data, is_model
 from gpukit.diagnosis.evidence.operations import select
@@ -136,6 +137,8 @@ class _Tracer:
             is_conditional = any(
                 isinstance(each, ast.If) for each in binding.target.unit.ancestors(binding.target.node)
             )
+            if is_conditional and source and _reads_unset(source):
+                continue
             if found and self.device not in found and is_conditional and not is_model(step.value):
                 continue  # had it run, the value would be elsewhere
             if found and self.device not in found and is_data(step.value):
@@ -278,6 +281,19 @@ def _updates(source: Expr, held: Holder) -> bool:
             if base is held.owner or (not is_called and (base is UNKNOWN or type(base) is live.Guess)):
                 return True
     return False
+
+
+def _reads_unset(source: Expr) -> bool:
+    """Whether an expression needs a variable of its own scope that has no value, and so has not run."""
+    scope = source.scope
+    known = scope.locals if scope.function else scope.globals
+    names = {node.id for node in ast.walk(source.node) if isinstance(node, ast.Name)} - known.keys()
+    if scope.function and scope.now is None:
+        return False
+    made = (each for name in names for each in islice(bindings(name, source), 1))
+    return any(
+        each.how == "assignment" and each.target.scope is scope and "del " not in scope.unit.code for each in made
+    )
 
 
 def _is_empty(node: ast.AST) -> bool:

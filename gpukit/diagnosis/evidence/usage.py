@@ -8,7 +8,7 @@ import torch
 
 from gpukit.diagnosis.evidence import live, values
 from gpukit.diagnosis.evidence import vocabulary as words
-from gpukit.diagnosis.evidence.bindings import Binding, binding_of, uses
+from gpukit.diagnosis.evidence.bindings import Binding, binding_of, exclusive, uses
 from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr
 from gpukit.diagnosis.evidence.values import value
 from gpukit.placement.looking import is_a
@@ -57,7 +57,12 @@ def passed_on(use: Expr) -> list[Expr] | None:
     if scope is None or scope.function is None or not names:
         return None
     readings = (each for name in names for each in scope.unit.index.names[name] if holds(scope.function, each))
-    return [Expr(each, scope) for each in readings]
+    parent = scope.unit.parent
+    return [
+        Expr(each, scope)
+        for each in readings
+        if isinstance(each.ctx, ast.Load) or isinstance(parent(each), ast.AugAssign)
+    ]
 
 
 def needs_host(use: Expr, depth: int = 0) -> bool:
@@ -116,7 +121,9 @@ def is_harmless(use: Expr) -> bool:
         is_sliced = isinstance(last.node, ast.Subscript) and not values.devices(last.at(last.node.slice))
         return is_sliced or live.is_plain(value(last.at(last.parent.value)))
     if call:
-        return called_name(call.node) in words.NUMERIC or live.package(values.callee(call)) == "torch.nn.init"
+        return called_name(call.node) in words.NUMERIC or live.package(values.callee(call)).startswith(
+            ("torch.nn.init", "torch.optim")
+        )
     if isinstance(last.parent, ast.List | ast.Tuple) and isinstance(
         holder := last.unit.parent(last.parent), ast.Assign
     ):
@@ -129,7 +136,8 @@ def is_harmless(use: Expr) -> bool:
 
 def is_relied_on(use: Expr) -> bool:
     """Whether code counts on this value being where it is: it needs the CPU, or has already worked with it."""
-    return needs_host(use) or (ran(use) and not is_harmless(use))
+    is_passed_by = use.scope.now is not None and exclusive(use.unit, use.node, use.scope.now)
+    return needs_host(use) or (ran(use) and not is_passed_by and not is_harmless(use))
 
 
 def stored_in(expr: Expr) -> list[Binding]:
