@@ -36,6 +36,8 @@ def _dropped(clash: Clash, move: Expr, moved: Expr, step: Step) -> Finding:
     if (is_elsewhere and not is_on_trail) or is_trainable(step) or isinstance(move.statement, ast.Assign):
         return replace(move_tensor(clash), notes=notes, origin=move)
     changes = [patch for statement in usage.block_of(move) for patch in kept(move.at(statement), move)]
+    if not changes:
+        return replace(move_tensor(clash), notes=notes, origin=move)
     return Finding(step.name, move, notes, f"keep the result: `{moved.text} = {short(move.text)}`.", changes, moved=())
 
 

@@ -14,7 +14,7 @@ from gpukit.diagnosis.evidence.holders import holder
 from gpukit.diagnosis.evidence.models import live_model, model_trail, named_in, trainers
 from gpukit.diagnosis.evidence.scopes import Expr, Program, outermost
 from gpukit.diagnosis.evidence.trail import Step
-from gpukit.diagnosis.evidence.values import value
+from gpukit.diagnosis.evidence.values import devices, value
 from gpukit.diagnosis.fixes.references import as_argument, recaptured, renamed, unbound
 from gpukit.diagnosis.fixes.safety import review
 from gpukit.diagnosis.wording import label
@@ -80,12 +80,15 @@ def _is_meant(clash: Clash, step: Step, model: Any, name: str, made: Binding) ->
     )
     is_learning = usage.is_training(clash.site) and not usage.lacks_gradients(clash.site)
     is_trained = bool(trainers(program, variables, twin))
-    if not is_run and is_learning and is_trained:
+    has_graph = any(live.tensor_field(value(each), "grad_fn") and devices(each) == {clash.expected} for each in code)
+    if not is_run and is_learning and is_trained and not has_graph:
         return True  # otherwise the optimizer would get no gradient at all
     if is_run and usage.is_training(clash.site) and (usage.runs_model(step.expr) or not reader.function):
         return False
     is_copy = any(getattr(node, "id", None) == step.name for node in ast.walk(made.target.statement))
-    is_given = any(each is twin for each in reader.locals.values()) and not is_run
+    readings = (each for each in code if each.scope.function is reader.function and value(each) is twin)
+    is_idle = all(getattr(each.parent, "attr", "") in ("eval", "train", "to", "cuda", "zero_grad") for each in readings)
+    is_given = any(each is twin for each in reader.locals.values()) and is_idle and not is_run
     return True if is_given else None if is_copy and not own else False
 
 

@@ -2,17 +2,16 @@
 
 import ast
 from collections.abc import Iterator
-from itertools import islice
 
 import torch
 
 from gpukit.diagnosis.evidence import live, values
 from gpukit.diagnosis.evidence import vocabulary as words
 from gpukit.diagnosis.evidence.bindings import Binding, binding_of, exclusive, uses
-from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr
+from gpukit.diagnosis.evidence.scopes import Expr
 from gpukit.diagnosis.evidence.values import value
 from gpukit.placement.looking import is_a
-from gpukit.source.units import Function, called_name, holds, start
+from gpukit.source.units import Function, called_name, holds
 
 _DEPTH = 3
 _CTC = torch.nn.functional.ctc_loss
@@ -189,37 +188,13 @@ def is_mutated(use: Expr) -> bool:
         node, parent = link.node, link.parent
         if isinstance(getattr(node, "ctx", None), ast.Store) or getattr(parent, "arg", None) == "out":
             return True
-        if link is not use and isinstance(node, ast.Attribute) and node.attr.endswith("_"):
+        if (
+            link is not use
+            and isinstance(node, ast.Attribute)
+            and (node.attr.endswith("_") or node.attr in words.MUTATORS)
+        ):
             return True
     return False
-
-
-def is_changed(binding: Binding, after: Expr) -> bool:
-    """Whether a variable's tensor, or an attribute's, is changed in place after an expression, or in a function."""
-    made, program = binding.target, after.program
-    if isinstance(made.node, ast.Attribute):
-        named = (
-            run
-            for unit, variables in program.mentioning(rf"\.{made.node.attr}\b", made.scope)
-            for node in unit.index.attributes.get(made.node.attr, ())
-            for run in islice(program.runs(unit, variables, node), 1)
-        )
-        readings = [each for each in named if not isinstance(each.parent, ast.Assign) or each.parent.value is each.node]
-    else:
-        readings = list(islice(uses(binding, updates=True), SEARCHED_CELLS))
-
-    def is_later(use: Expr) -> bool:
-        if use.scope.function is not after.scope.function:
-            return use.scope.function is not None or program.moment(use) > program.moment(after)
-        return (
-            start(use.node) > start(after.node)
-            if use.unit is after.unit
-            else program.moment(use) > program.moment(after)
-        )
-
-    return any(
-        is_later(each) and (is_mutated(each) or any(map(is_mutated, passed_on(each) or ()))) for each in readings
-    )
 
 
 def outer_statement(use: Expr, made: Expr | None = None) -> ast.stmt:

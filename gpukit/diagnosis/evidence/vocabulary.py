@@ -45,7 +45,9 @@ HOST_PACKAGES = ("numpy", "matplotlib", "sklearn", "scipy", "pandas", "seaborn",
 # Functions and methods whose result may share its memory with their first operand.
 VIEWS = _words(
     "view view_as reshape t transpose permute squeeze unsqueeze flatten expand expand_as narrow select detach "
-    "contiguous float double half long int from_numpy as_tensor asarray"
+    "contiguous float double half long int from_numpy as_tensor asarray numpy cpu data T"
 )
 # Library functions that run the module which they are given.
 RUNNERS = _words("trace export summary odeint fit validate test predict")
+# Methods of arrays and dicts that change them in place. A tensor's end in an underscore.
+MUTATORS = _words("fill put update setdefault")

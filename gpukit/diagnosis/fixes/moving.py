@@ -1,12 +1,13 @@
 """Edits that change only where a value is. Whoever stores a moved copy asks `is_aliased` first."""
 
 import ast
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpukit.diagnosis.evidence import live, usage, values
+from gpukit.diagnosis.evidence import live, values
 from gpukit.diagnosis.evidence import vocabulary as words
-from gpukit.diagnosis.evidence.bindings import Binding, bindings, is_local
+from gpukit.diagnosis.evidence.aliases import has_changing_alias, is_aliased
+from gpukit.diagnosis.evidence.bindings import is_local
 from gpukit.diagnosis.evidence.live import ANY, CPU, UNKNOWN, is_data, is_model
 from gpukit.diagnosis.evidence.models import contents
 from gpukit.diagnosis.evidence.scopes import Expr
@@ -28,35 +29,6 @@ def created_on(factory: Expr, to: Target) -> list[Patch]:
     if called_name(node) in words.FACTORIES and not keyword(node, "generator") and not keyword(node, "pin_memory"):
         return safe(patches.set_keyword(unit, node, "device", to.text)) if all(k.arg for k in node.keywords) else []
     return [] if keyword(node, "requires_grad") else safe(patches.append(unit, node, to.move))
-
-
-def is_aliased(expr: Expr, stored: Binding | None = None) -> bool:
-    """Whether an expression shares its memory with a variable, and one of the two is changed in place later."""
-    return any(
-        usage.is_changed(each, expr) for shared in _sharers(expr) for each in (shared, stored) if each is not None
-    )
-
-
-def _sharers(expr: Expr, depth: int = 0) -> Iterator[Binding]:
-    node = expr.node
-    if isinstance(node, ast.Call) and called_name(node) in words.VIEWS:
-        is_function = live.package(values.callee(expr)).startswith("torch") and not live.is_data(
-            value(values.receiver(expr) or expr)
-        )
-        inner = (
-            next(iter(values.arguments(expr)), None)
-            if is_function or not values.receiver(expr)
-            else values.receiver(expr)
-        )
-        yield from _sharers(inner, depth) if inner else ()
-    elif isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("data", "T")):
-        yield from _sharers(expr.at(node.value), depth)
-    elif isinstance(node, ast.Attribute):
-        yield Binding("other", expr)
-    elif isinstance(node, ast.Name) and not is_model(value(expr)) and (made := next(bindings(node.id, expr), None)):
-        yield made
-        if made.source and made.how != "loop" and depth < 4:
-            yield from _sharers(made.source, depth + 1)
 
 
 def can_move(held: Any) -> bool:
@@ -133,6 +105,8 @@ def kept(statement: Expr, sure: Expr) -> list[Patch]:
         is_place = isinstance(moved.node, ast.Name | ast.Attribute | ast.Subscript) and moved != call
         is_tensor_move = values.destination(call) not in (None, CPU) and live.is_data(value(moved))
         if not is_place or not (is_tensor_move or call == sure) or live.tensor_field(value(moved), "requires_grad"):
+            return []
+        if has_changing_alias(moved):
             return []
     changes = patches.surround(statement.unit, statement.node, f"{', '.join(unchained(c).text for c in calls)} = ", "")
     if all(values.receiver(call) == unchained(call) and len(values.arguments(call)) < 2 for call in calls):

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpukit.diagnosis.evidence import live, peers, usage, values
 from gpukit.diagnosis.evidence import vocabulary as words
+from gpukit.diagnosis.evidence.aliases import has_changing_alias, is_aliased, is_changed
 from gpukit.diagnosis.evidence.bindings import Binding, bindings, uses
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.culprits import is_batch, is_only_sampled, is_trainable, trimmed
@@ -18,16 +19,9 @@ from gpukit.diagnosis.evidence.live import UNKNOWN, is_data, is_model
 from gpukit.diagnosis.evidence.scopes import SEARCHED_CELLS, Expr, outermost
 from gpukit.diagnosis.evidence.trail import Step, Trail, follow
 from gpukit.diagnosis.evidence.values import devices, value
-from gpukit.diagnosis.fixes.moving import (
-    can_move,
-    created_on,
-    is_aliased,
-    module_moved,
-    moved_here,
-    moved_text,
-    rebound,
-)
+from gpukit.diagnosis.fixes.moving import can_move, created_on, module_moved, moved_here, moved_text, rebound
 from gpukit.diagnosis.fixes.spelling import Target, target, was_called_before
+from gpukit.placement.looking import is_tensor
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name, keyword
 
@@ -144,7 +138,7 @@ def _is_copied_by_move(use: Expr, original: Binding) -> bool:
         return False
     copies = [each for each in usage.stored_in(links[-1]) if each.target.text != use.text]
     is_changed_here = called_name(links[-1].node).endswith("_")
-    return is_changed_here or (bool(copies) and any(usage.is_changed(each, use) for each in (*copies, original)))
+    return is_changed_here or (bool(copies) and any(is_changed(each, use) for each in (*copies, original)))
 
 
 def _options(trail: Trail, index: int, request: _Request, *, crossed: bool) -> Iterator[tuple[Move, Target]]:
@@ -268,7 +262,10 @@ def _rebind(step: Step, binding: Binding, request: _Request) -> tuple[Move, Targ
         anchor, pattern = at, statement.targets[0]
     else:
         return None
-    if binding.how == "assignment" and binding.source and is_aliased(binding.source, binding):
+    is_view = binding.how == "assignment" or (binding.source and is_tensor(value(binding.source)))
+    if is_view and binding.source and is_aliased(binding.source, binding):
+        return None
+    if has_changing_alias(step.expr):
         return None
     to = target(anchor, request.expected, beside=request.beside)
     if binding.source and not binding.path and can_move(step.value):

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from gpukit.diagnosis.evidence import live, values
+from gpukit.diagnosis.evidence.aliases import is_aliased
 from gpukit.diagnosis.evidence.bindings import Binding
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.holders import Holder
+from gpukit.diagnosis.evidence.live import is_model
 from gpukit.diagnosis.evidence.models import contents, first_made, holds_layers
 from gpukit.diagnosis.evidence.moves import moves_to
 from gpukit.diagnosis.evidence.scopes import Expr
@@ -20,7 +22,7 @@ from gpukit.diagnosis.fixes.spelling import imported
 from gpukit.placement.looking import is_module, is_tensor
 from gpukit.source import patches
 from gpukit.source.patches import Patch
-from gpukit.source.units import end, start
+from gpukit.source.units import called_name, end, start
 
 
 def as_buffer(made: Binding, name: str) -> list[Patch]:
@@ -54,11 +56,24 @@ def as_buffer(made: Binding, name: str) -> list[Patch]:
         ]
     else:
         return []
-    if any(
-        at.program.mentioning(r"\.(half|double|bfloat16|(named_)?buffers)\(\)|\.to\([^)]*(float16|float64)", at.scope)
-    ):
+    if is_aliased(source, made):
+        return []
+    if _has_other_effects(at):
         return review(changes, "Code that casts the module or goes through its buffers then reaches this tensor too.")
     return safe(changes)
+
+
+def _has_other_effects(at: Expr) -> bool:
+    """Whether the program casts a module, or loops over one's buffers."""
+    names = ("half", "float", "double", "bfloat16", "type", "to", "buffers", "named_buffers")
+    for call in (call for name in names for call in at.program.calls(name, at.scope)):
+        source = values.receiver(call)
+        is_cast = called_name(call.node) != "to" or any(
+            type(value(each)) is torch.dtype for each in values.arguments(call)
+        )
+        if source and is_cast and is_model(value(source)) and called_name(call.parent) != "next":
+            return True
+    return False
 
 
 def as_container(step: Step) -> list[Patch]:
