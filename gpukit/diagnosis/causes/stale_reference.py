@@ -120,9 +120,7 @@ def _stale(clash: Clash, step: Step, twin: str, twin_made: Expr, *, is_sure: boo
     )
     trained = trainers(clash.program, use.scope.globals, use.scope.globals[twin])
     second += f" on {clash.expected}" + (f", and that is the one `{trained[0]}` trains." if trained else ".")
-    consequence = (
-        f"This code then works with the weights of the `{twin}` on {clash.expected}, not those on {clash.device}."
-    )
+    consequence = f"This code then uses the weights that `{twin}` has on {clash.expected}, not those on {clash.device}."
     return Finding(name, made, [first, second], advice, review(changes, consequence))
 
 
