@@ -2,6 +2,7 @@
 
 import ast
 import copy
+from typing import Any
 
 from gpukit.diagnosis.cause import Finding, clash_cause
 from gpukit.diagnosis.evidence import usage
@@ -12,7 +13,7 @@ from gpukit.diagnosis.evidence.live import CPU
 from gpukit.diagnosis.evidence.models import full_name, live_model, model_trail
 from gpukit.diagnosis.evidence.moves import astray, departure, is_whole_statement, trip
 from gpukit.diagnosis.evidence.scopes import Expr, outermost
-from gpukit.diagnosis.evidence.trail import Trail
+from gpukit.diagnosis.evidence.trail import Step, Trail
 from gpukit.diagnosis.evidence.values import unchained, value
 from gpukit.diagnosis.fixes.moving import module_moved
 from gpukit.diagnosis.fixes.planning import move_again
@@ -58,24 +59,30 @@ def _taken_back_unseen(clash: Clash, trail: Trail) -> Finding | None:
     model, step = live_model(trail, CPU), subject(trail)
     if model is None or any(each.holder and is_module(each.holder.owner) for each in trail):
         return None
-    changes = move_again(step, clash) if step.binding and isinstance(step.expr.node, ast.Name) else []
-    calls = (usage.consumer(use) for use in (uses(step.binding) if step.binding else ()) if usage.ran(use))
-    fits = [call for call in calls if call and called_name(call.node) in ("fit", "validate", "test", "predict")]
-    if fits and any("lightning" in looking.home(base) for base in looking.lineage(type(model))):
-        note = f"Lightning's `Trainer.{called_name(fits[-1].node)}()`, in {label(fits[-1])},"
-        note += " puts the model back on the CPU when it ends."
-        return Finding(step.name, fits[-1], [note], f"move `{step.name}` to {clash.expected} afterwards.", changes)
-    left = departure(clash, model)
-    is_sure = left and (
-        any(each.expr == left for each in trail)
-        or (value(unchained(left)) is model and left.scope.now and clash.program.has_run(left))
-    )
-    if left is None or not is_sure:
+    is_lightning = any("lightning" in looking.home(base) for base in looking.lineage(type(model)))
+    fit = _fitted(step) if is_lightning else None
+    left = fit or departure(clash, model)
+    if left is None or not (fit or any(each.expr == left for each in trail) or _has_moved(left, model)):
         return None
+    changes = move_again(step, clash) if step.binding and isinstance(step.expr.node, ast.Name) else []
+    if fit:
+        note = f"Lightning's `Trainer.{called_name(fit.node)}()`, in {label(fit)}, leaves the model on the CPU."
+        return Finding(step.name, fit, [note], f"move `{step.name}` to {clash.expected} afterwards.", changes)
     note = f"`{step.name}` was moved to {clash.expected} in {label(left)}, so something has moved it back since."
     return Finding(
         step.name, left, [note], "move it to the GPU again after the call that saves or exports it.", changes
     )
+
+
+def _has_moved(move: Expr, model: Any) -> bool:
+    return value(unchained(move)) is model and move.scope.now is not None and move.program.has_run(move)
+
+
+def _fitted(step: Step) -> Expr | None:
+    """The latest call of Lightning's that has run this model."""
+    calls = (usage.consumer(use) for use in (uses(step.binding) if step.binding else ()) if usage.ran(use))
+    fits = [call for call in calls if call and called_name(call.node) in ("fit", "validate", "test", "predict")]
+    return fits[-1] if fits else None
 
 
 def _end_of_trip(clash: Clash, call: Expr) -> Expr | None:
