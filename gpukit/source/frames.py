@@ -4,13 +4,14 @@ import ast
 import linecache
 import os
 import re
+import sys
 from functools import lru_cache
 from itertools import islice
 from types import CodeType
 
 from gpukit.placement.authorship import is_users_file
 from gpukit.source.record import Record
-from gpukit.source.units import Function, Unit, end, start
+from gpukit.source.units import Function, Unit, end, holds, start
 
 # Beyond this a file is taken for generated code, and is not read.
 MAX_FILE_CHARACTERS = 1_000_000
@@ -53,6 +54,7 @@ def _file(filename: str | None, text: str) -> Unit:
 
 def running_node(unit: Unit, code: CodeType, instruction: int) -> ast.AST | None:
     """The expression or statement that an instruction carries out; None if the text no longer matches."""
+    code = _in_place(unit, code)
     line, last, column, stop = next(islice(code.co_positions(), max(instruction, 0) // 2, None), (None,) * 4)
     if line is None or last is None:
         return None
@@ -73,12 +75,33 @@ def running_node(unit: Unit, code: CodeType, instruction: int) -> ast.AST | None
 
 def definition(unit: Unit, code: CodeType) -> Function | None:
     """The `def` or `lambda` of some code."""
+    code = _in_place(unit, code)
     found = [node for node in unit.index.definitions.get(code.co_name, ()) if isinstance(node, Function)]
     for down, _ in _shifts(unit, code, code.co_firstlineno):
         for node in found:
             if code.co_firstlineno + down in [part.lineno for part in (node, *getattr(node, "decorator_list", ()))]:
                 return node
     return None
+
+
+def _in_place(unit: Unit, code: CodeType) -> CodeType:
+    """`%autoreload` compiles a changed function by itself, from line 1, and leaves the others their old line numbers.
+
+    The same instructions, compiled from the file as it is now, have the right ones.
+    """
+    if not unit.file or "IPython.extensions.autoreload" not in sys.modules:
+        return code
+    named = unit.index.definitions.get(code.co_name, ())
+    alone = [ast.Module([each], []) for each in unit.tree.body if any(holds(each, node) for node in named)]
+    pending = [compile(tree, unit.file, "exec", dont_inherit=True) for tree in (unit.tree, *alone)]
+    for each in pending:
+        pending += [inner for inner in each.co_consts if type(inner) is CodeType]
+    alike = [each for each in pending if _instructions(each) == _instructions(code)]
+    return alike[0] if len({each.co_firstlineno for each in alike}) == 1 else code
+
+
+def _instructions(code: CodeType) -> tuple[object, ...]:
+    return code.co_name, code.co_code, code.co_names, code.co_varnames
 
 
 def _shifts(unit: Unit, code: CodeType, line: int) -> list[tuple[int, int]]:

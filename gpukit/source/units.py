@@ -80,6 +80,8 @@ class Unit:
     @cached_property
     def code(self) -> str:
         """The text without its comments and docstrings, for searches that words in those must not sway."""
+        if not re.search(r"#|^\s*[rRuU]?[\"']", self.text, re.MULTILINE):
+            return self.text
         prose = (node for node in self.index.parents if isinstance(node, ast.Expr))
         lines = list(self.lines)
         for node in (each for each in prose if isinstance(getattr(each.value, "value", None), str)):

@@ -1,6 +1,7 @@
 """`explain` around the causes: where code lives, how cells are run, other wordings, and what looking must not do."""
 
 import gc
+import os
 import re
 import runpy
 import subprocess
@@ -422,3 +423,25 @@ def test_an_item_comes_from_where_its_batch_does(run):
 def test_a_function_that_names_its_device_is_fixed_in_the_same_style(run):
     run(f"{MODEL}\nDEVICE = 'cuda'\ndef step():\n    x = torch.ones(2)\n    return net(x).to(DEVICE)")
     assert run("step()").fix.edits[0].new == "    x = torch.ones(2, device=DEVICE)"
+
+
+def test_code_that_autoreload_has_changed(run, tmp_path, monkeypatch):
+    file, text = tmp_path / "gpukit_reloaded.py", "import torch\n{}def shift(x):\n{}    return x + {}\n"
+    text += "def scale(x):\n    by = torch.ones(2)\n    return x * by\n"
+    file.write_text(text.format("", "", 1))
+    monkeypatch.syspath_prepend(tmp_path)
+    run("%load_ext autoreload\n%autoreload 2")
+    try:
+        run("from gpukit_reloaded import scale, shift\nx = torch.ones(2).cuda()")
+        assert run("shift(x)") is None
+        file.write_text(text.format("\n\n", "    step = torch.ones(2)\n", "step"))
+        os.utime(file, (file.stat().st_mtime + 5,) * 2)
+        report, unchanged = run("shift(x)"), run("scale(x)")
+    finally:
+        run("%autoreload 0")
+        del sys.modules["gpukit_reloaded"]
+    assert (report.kind, report.culprits[0].name) == ("born-on-cpu", "step")
+    assert (unchanged.culprits[0].name, unchanged.culprits[0].origin.line, unchanged.site.line) == ("by", 8, 9)
+    assert [(edit.file, edit.line, edit.new) for edit in report.fix.edits] == [
+        (str(file), 5, "    step = torch.ones(2, device=x.device)")
+    ]
