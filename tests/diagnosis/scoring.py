@@ -104,7 +104,9 @@ class Run:
 
     @property
     def text(self):
-        return "".join(f"[{report.kind}] {report}\n" for report in self.reports)
+        """The reports, worded as on a CPU build of PyTorch."""
+        text = "".join(f"[{report.kind}] {report}\n" for report in self.reports)
+        return text.replace("PyTorch finds no NVIDIA GPU or driver.", "This build of PyTorch has no CUDA in it.")
 
     @property
     def edits(self):
