@@ -209,7 +209,7 @@ def mark(shell, case, log=lambda text: None, snapshots=True):
         "classified": bool(report) and report.kind == case.kind,
         "located": any("# <-" in getattr(place, "old", place.source) for place in places if place),
     }
-    if snapshots and not HAS_CUDA:
+    if snapshots and not HAS_CUDA and torch.__version__ >= "2.13":  # the release that they were taken on
         marks["as in its snapshot"] = got.text == case.snapshot.read_text(encoding="utf-8")
     cells, offered = case.cells, bool(got.edits)
     for _ in range(3):

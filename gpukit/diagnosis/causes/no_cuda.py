@@ -1,5 +1,9 @@
 """Code that asks for CUDA where there is none."""
 
+import re
+
+import torch
+
 from gpukit.diagnosis.cause import Finding, Symptom, cause
 from gpukit.diagnosis.evidence.facts import Evidence
 from gpukit.diagnosis.evidence.requests import has_gpu
@@ -17,7 +21,7 @@ from gpukit.diagnosis.wording import SIMULATE
     general=("CUDA is not available on this machine.", "use the CPU, or call `gpukit.simulate()` first."),
 )
 def no_cuda(evidence: Evidence) -> Finding:
-    is_built = "not compiled" not in evidence.message
+    is_built = re.search("NVIDIA driver|No CUDA GPUs", evidence.message) or torch.backends.cuda.is_built()
     reason = "PyTorch finds no NVIDIA GPU or driver." if is_built else "This build of PyTorch has no CUDA in it."
     reason += " If there should be a GPU, `gpukit doctor` says why it is not found."
     if has_gpu("mps"):

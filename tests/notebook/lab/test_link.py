@@ -20,6 +20,7 @@ def test_the_extension_and_the_package_agree():
 def test_connecting_and_watching_do_not_import_torch():
     script = """
 import sys
+import tests  # first: IPython 7 puts a `tests` package of its own on the path
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 from tests.notebook.lab.conftest import Page
