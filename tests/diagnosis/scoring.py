@@ -36,6 +36,8 @@ from gpukit.simulator.legacy import clear_default_device
 
 FOLDER = Path(__file__).parent / "cases"
 HAS_CUDA = torch.cuda.is_available()
+# A traceback keeps other variables on other releases, so a right report may be worded otherwise there.
+SNAPSHOTS_HOLD = not HAS_CUDA and torch.__version__ >= "2.13" and sys.version_info < (3, 12)
 PRELUDE = "import copy, io\nimport numpy as np\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 PRELUDE += "from torch.utils.data import DataLoader, Dataset, TensorDataset\n"
 MOVES = {"to", "cuda", "cpu", "type", "device", "numpy", "tensor", "Tensor", "FloatTensor", "LongTensor", "manual_seed"}
@@ -209,7 +211,7 @@ def mark(shell, case, log=lambda text: None, snapshots=True):
         "classified": bool(report) and report.kind == case.kind,
         "located": any("# <-" in getattr(place, "old", place.source) for place in places if place),
     }
-    if snapshots and not HAS_CUDA and torch.__version__ >= "2.13":  # the release that they were taken on
+    if snapshots and SNAPSHOTS_HOLD:
         marks["as in its snapshot"] = got.text == case.snapshot.read_text(encoding="utf-8")
     cells, offered = case.cells, bool(got.edits)
     for _ in range(3):
