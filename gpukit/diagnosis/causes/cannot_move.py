@@ -36,7 +36,7 @@ def cannot_move(evidence: Evidence) -> Finding | None:
     evidence.program.suspect(lambda held: type_name(held) == kind)
     call, use = site.at(site.parent), site.at(node.value)
     given = values.device_argument(call)
-    to = Target(given.text if given else "", method=call.text[call.text.rindex(f".{node.attr}(") :])
+    to = Target(given.text if given else "", method=values.method_text(call))
     found = _remedy(call, use, kind, to) if values.destination(call) is not None else None
     if found is None:
         return None

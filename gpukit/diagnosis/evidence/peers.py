@@ -49,7 +49,7 @@ def _move_text(call: Expr, device: str) -> str | None:
         return None
     given = values.arguments(call)
     is_plain = len(given) < 2 and not any(live.is_data(value(each)) for each in given)  # `.to(x)` also casts
-    return call.text[call.text.rindex(f".{called_name(call.node)}(") :] if is_plain else None
+    return values.method_text(call) if is_plain else None
 
 
 def _is_own_line(call: Expr, source: Expr) -> bool:

@@ -142,6 +142,11 @@ def receiver(call: Expr) -> Expr | None:
     return call.at(node.func.value) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
 
 
+def method_text(call: Expr) -> str:
+    """The `.to(device)` of `x.float().to(device)`."""
+    return call.text[call.text.rindex(f".{called_name(call.node)}(") :]
+
+
 def callee(call: Expr) -> Any:
     return value(call.at(call.node.func)) if isinstance(call.node, ast.Call) else UNKNOWN
 

@@ -24,7 +24,7 @@ from gpukit.source.units import called_name, keyword
 def leaf_on_device(move: Expr, moved: Expr, name: str) -> list[Patch]:
     assert isinstance(move.node, ast.Call)
     given = values.device_argument(move)
-    method = move.text[move.text.rindex(f".{called_name(move.node)}(") :]
+    method = values.method_text(move)
     to = Target(given.text if given and called_name(move.node) == "to" else '"cuda"', method=method)
     is_whole = getattr(move.parent, "attr", None) is None
     if len(move.node.args) > 1 or keyword(move.node, "dtype") or not is_whole:

@@ -37,7 +37,7 @@ def can_move(held: Any) -> bool:
 
 
 def moved_text(name: str, held: Any, to: Target) -> str | None:
-    """An expression for a tensor or a flat container of them, moved_text."""
+    """An expression for a tensor or a flat container of them, moved."""
     if can_move(held):
         return name + to.move
     items = list((live.entries(held) or {}).values())
