@@ -54,3 +54,18 @@ def test_the_comparison_sees_a_swapped_model(kernel):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_an_edit_to_review_says_what_it_changes(case):
     assert "This may change what is computed." not in case.snapshot.read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "x = torch.tensor([0.1, 0.2])\nx.to(w.half())",
+        "xs = [torch.tensor([0.1, 0.2])]\nfor v in xs:\n    v = v.to('cuda', torch.half)\nx = xs[0]",
+        "x = torch.zeros(2)\nview = x[:1]\nx.cuda",
+    ],
+)
+def test_reviving_a_move_that_casts_or_parts_a_view_is_not_safe(kernel, setup):
+    use = "w + x\nview += 1" if "view" in setup else "w + x"
+    (report,) = run(kernel, [f"w = torch.ones(2).cuda()\n{setup}", use]).reports
+    assert report.kind in ("move-discarded", "move-not-called")
+    assert report.fix.safety == "review"

@@ -12,7 +12,8 @@ from gpukit.diagnosis.evidence.moves import idle_moves, is_about, object_of
 from gpukit.diagnosis.evidence.scopes import Expr
 from gpukit.diagnosis.evidence.trail import Step
 from gpukit.diagnosis.evidence.values import value
-from gpukit.diagnosis.fixes.moving import kept, loop_kept
+from gpukit.diagnosis.fixes.moving import ALSO_CASTS, kept, loop_kept
+from gpukit.diagnosis.fixes.safety import review
 from gpukit.diagnosis.fixes.spelling import Target
 from gpukit.diagnosis.remedies import move_tensor
 from gpukit.diagnosis.wording import COPY, label, short
@@ -58,5 +59,6 @@ def _through_loop(clash: Clash, move: Expr, moved: Expr) -> Finding | None:
     if is_reached and (
         changes := loop_kept(loop.target, members, Target("", method=move.text.removeprefix(moved.text)))
     ):
+        changes = changes if values.is_only_move(move) else review(changes, ALSO_CASTS)
         return Finding(step.name, move, [note, COPY], "keep the moved copies.", changes, moved=())
     return replace(move_tensor(clash), notes=[note, COPY], origin=move)

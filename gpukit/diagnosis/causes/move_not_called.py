@@ -6,6 +6,7 @@ from typing import Any
 
 from gpukit.diagnosis.cause import Finding, Symptom, cause, clash_cause
 from gpukit.diagnosis.evidence import live, usage
+from gpukit.diagnosis.evidence.aliases import has_changing_alias
 from gpukit.diagnosis.evidence.clash import Clash
 from gpukit.diagnosis.evidence.culprits import is_trainable, trimmed
 from gpukit.diagnosis.evidence.facts import Evidence
@@ -23,7 +24,8 @@ def bare_statement(clash: Clash) -> Finding | None:
     for move in (each for each in idle_moves(clash) if not isinstance(each.node, ast.Call)):
         moved = object_of(move)
         if step := next((step for step in trimmed(clash.trail) if is_about(moved, step)), None):
-            changes = [] if is_trainable(step) else called(move, into="" if live.is_model(step.value) else moved.text)
+            is_tied = is_trainable(step) or has_changing_alias(moved)
+            changes = [] if is_tied else called(move, into="" if live.is_model(step.value) else moved.text)
             return Finding(step.name, move, [uncalled(move)], f"call it: `{move.text}()`.", changes)
     return None
 

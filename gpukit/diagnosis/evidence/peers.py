@@ -47,9 +47,7 @@ def moved_after(step: Step, device: str, *, guarded_only: bool) -> tuple[Expr, s
 def _move_text(call: Expr, device: str) -> str | None:
     if called_name(call.node) not in ("to", "cuda") or values.destination(call) != device:
         return None
-    given = values.arguments(call)
-    is_plain = len(given) < 2 and not any(live.is_data(value(each)) for each in given)  # `.to(x)` also casts
-    return values.method_text(call) if is_plain else None
+    return values.method_text(call) if values.is_only_move(call) else None
 
 
 def _is_own_line(call: Expr, source: Expr) -> bool:

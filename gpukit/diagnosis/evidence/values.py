@@ -147,6 +147,12 @@ def method_text(call: Expr) -> str:
     return call.text[call.text.rindex(f".{called_name(call.node)}(") :]
 
 
+def is_only_move(call: Expr) -> bool:
+    """Whether a move does nothing else: `.to(device, dtype)` and `.to(other_tensor)` also cast."""
+    given = [each for each in arguments(call) if getattr(each.parent, "arg", "") != "non_blocking"]
+    return len(given) < 2 and not any(live.is_data(value(each)) for each in given)
+
+
 def callee(call: Expr) -> Any:
     return value(call.at(call.node.func)) if isinstance(call.node, ast.Call) else UNKNOWN
 

@@ -19,6 +19,8 @@ from gpukit.source import patches
 from gpukit.source.patches import Patch
 from gpukit.source.units import called_name, keyword
 
+ALSO_CASTS = "The rest of that call, such as a cast, then takes effect too."
+
 
 def created_on(factory: Expr, to: Target) -> list[Patch]:
     """Make a factory put its tensor on a device."""
@@ -109,9 +111,9 @@ def kept(statement: Expr, sure: Expr) -> list[Patch]:
         if has_changing_alias(moved):
             return []
     changes = patches.surround(statement.unit, statement.node, f"{', '.join(unchained(c).text for c in calls)} = ", "")
-    if all(values.receiver(call) == unchained(call) and len(values.arguments(call)) < 2 for call in calls):
+    if all(values.receiver(call) == unchained(call) and values.is_only_move(call) for call in calls):
         return safe(changes)
-    return review(changes, "The rest of that call, such as a cast, then takes effect too.")
+    return review(changes, ALSO_CASTS)
 
 
 def called(method: Expr, *, into: str = "") -> list[Patch]:
